@@ -1,0 +1,1 @@
+"""Builds, checks and benchmarks the kernels of dropin-kernels."""

@@ -1,0 +1,53 @@
+"""Loading fresh local builds through the `kernels` library, with no network."""
+
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from .build import build
+from .project import NAMESPACE, Kernel, source_folders
+
+
+def choose_device() -> str:
+    """The GPU if there is one; else the CPU, through the repaired interpreter. Call before importing Triton."""
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        return "cuda"
+    from .interpreter import repair
+
+    repair()
+    return "cpu"
+
+
+def use_local_builds(destination: Path) -> None:
+    """Build everything under `destination` and point `get_kernel` there, in this process and its children.
+
+    The Hub is switched off, since even a local umbrella would look there for a dependency it lacks.
+    """
+    if "huggingface_hub.constants" in sys.modules and os.environ.get("HF_HUB_OFFLINE") != "1":
+        raise RuntimeError("huggingface_hub was imported before it could be set offline; set HF_HUB_OFFLINE=1")
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    # Naming the variant itself lets a CPU build of torch load it.
+    variant = "torch-rocm" if torch.version.hip else "torch-cuda"
+    overrides = []
+    for kernel in map(Kernel.open, source_folders()):
+        build(kernel, destination / kernel.name)
+        overrides.append(f"{kernel.repo_id}={destination / kernel.name / variant}")
+    os.environ["LOCAL_KERNELS"] = ":".join(overrides)
+
+
+def local_variant(name: str) -> Path:
+    """The folder that `use_local_builds` chose for a kernel."""
+    overrides = dict(entry.split("=", 1) for entry in os.environ["LOCAL_KERNELS"].split(":"))
+    return Path(overrides[f"{NAMESPACE}/{name}"])
+
+
+def load(name: str) -> ModuleType:
+    """A kernel that `use_local_builds` built."""
+    from kernels import get_kernel
+
+    return get_kernel(f"{NAMESPACE}/{name}", version=1)

@@ -1,0 +1,65 @@
+"""Where the kernels' sources are, and what their manifests say."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+ROOT = Path(__file__).resolve().parents[2]
+NAMESPACE = "dropin-kernels"
+
+
+class SourceError(Exception):
+    """A source tree breaks the Hub's rules. Each line of the message starts with the file at fault."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    folder: Path
+    manifest: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: Path) -> "Kernel":
+        # Imported late: huggingface_hub reads HF_HUB_OFFLINE when `kernels` first imports it.
+        from kernels._rust import Build
+
+        path = folder / "build.toml"
+        try:
+            Build.open(folder)
+        except (OSError, ValueError) as error:
+            raise SourceError(f"{path}: {error}") from error
+        manifest = tomlkit.parse(path.read_text(encoding="utf-8")).unwrap()
+        if "torch-noarch" not in manifest or "repo-id" not in manifest["general"].get("hub", {}):
+            raise SourceError(f"{path}: needs a [torch-noarch] table, and a repo-id under [general.hub]")
+        return cls(folder, manifest)
+
+    @property
+    def general(self) -> dict[str, Any]:
+        return self.manifest["general"]
+
+    @property
+    def name(self) -> str:
+        return self.general["name"]
+
+    @property
+    def repo_id(self) -> str:
+        return self.general["hub"]["repo-id"]
+
+    @property
+    def package(self) -> Path:
+        return self.folder / "torch-ext" / python_name(self.name)
+
+
+def python_name(name: str) -> str:
+    return name.replace("-", "_")
+
+
+def kernel_names() -> list[str]:
+    """The kernels proper, without the umbrella."""
+    return sorted(path.parent.name for path in ROOT.glob("kernels/*/build.toml"))
+
+
+def source_folders() -> list[Path]:
+    """Each kernel's folder, then the umbrella's."""
+    return [*(ROOT / "kernels" / name for name in kernel_names()), ROOT]
