@@ -1,0 +1,42 @@
+"""Launch choices, as pure functions of shapes and the device."""
+
+from typing import NamedTuple
+
+from .._runtime import Device
+
+# Below this many keys, a split spends more on writing and merging its partial result than it saves.
+_MIN_KEYS_PER_SPLIT = 128
+
+
+class Tiles(NamedTuple):
+    heads: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def choose_tiles(heads: int, quantized: bool, device: Device) -> Tiles:
+    # Only Hopper holds 64 heads: smaller GPUs lack the shared memory, and on sm_100 the 64 x 512
+    # accumulator would leave no tensor memory for the scores.
+    if device.arch == "sm_90" and heads > 32:
+        # Widening FP8 passes the keys through registers, which the accumulator already half fills.
+        return Tiles(heads=64, keys=32 if quantized else 64, warps=8, stages=2)
+    stages = 2 if device.backend != "hip" and device.shared_memory >= 160 * 1024 else 1
+    if heads > 16:
+        return Tiles(heads=32, keys=32, warps=8, stages=stages)
+    return Tiles(heads=16, keys=32, warps=4, stages=stages)
+
+
+def choose_splits(tile_count: int, keys: int, device: Device) -> int:
+    """How many programs share one tile's keys. Splits only fill idle multiprocessors, which bounds their scratch."""
+    return max(1, min(device.multiprocessors // tile_count, keys // _MIN_KEYS_PER_SPLIT))
+
+
+def converts_fp8(device: Device) -> bool:
+    """Whether the GPU has an instruction that widens e4m3."""
+    return device.backend == "cuda" and int(device.arch.removeprefix("sm_")) >= 89
+
+
+def choose_cache_tokens(device: Device) -> int:
+    """Tokens per program when quantising or dequantising. The interpreter pays by the program, not the element."""
+    return 64 if device.backend == "interpreter" else 4

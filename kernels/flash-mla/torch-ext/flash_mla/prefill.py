@@ -1,0 +1,81 @@
+"""Sparse prefill: attention over chosen rows of an unquantised key tensor."""
+
+import torch
+from torch import Tensor
+
+from . import _runtime, portable
+from ._ops import add_op_namespace_prefix, ops
+from ._runtime import check_number, check_tensor
+from .formats import VALUE_DIM, check_head_dim, check_value_dim
+
+
+def flash_mla_sparse_fwd(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sm_scale: float,
+    d_v: int = 512,
+    attn_sink: Tensor | None = None,
+    topk_length: Tensor | None = None,
+) -> list[Tensor]:
+    """Attend each query token to the keys that its indices name. A key's first 512 channels are its value.
+
+    Args:
+        q: bfloat16 or float16 [s_q, h_q, d], with d 512 or 576.
+        kv: [s_kv, 1, d], in q's dtype.
+        indices: int32 [s_q, 1, topk]. Entries outside [0, s_kv) are skipped; repeats count repeatedly.
+        sm_scale: multiplies every dot product.
+        d_v: must be 512.
+        attn_sink: float32 [h_q]. Multiplies `out` by sigmoid(lse - sink) and changes nothing else.
+        topk_length: int32 [s_q], the leading indices to keep for each token, clamped to [0, topk].
+
+    Returns:
+        `[out, max_logits, lse]`: [s_q, h_q, 512] in q's dtype, then float32 [s_q, h_q] twice, in natural
+        logarithms. A token without valid keys gets 0, -inf and +inf.
+    """
+    check_tensor("q", q, ("s_q", "h_q", "d"), (torch.bfloat16, torch.float16))
+    s_q, heads, head_dim = q.shape
+    device = q.device
+    check_head_dim("q's last dimension", head_dim)
+    check_tensor("kv", kv, ("s_kv", 1, head_dim), (q.dtype,), device)
+    check_tensor("indices", indices, (s_q, 1, "topk"), (torch.int32,), device)
+    check_number("sm_scale", sm_scale)
+    check_value_dim("d_v", d_v)
+    if attn_sink is not None:
+        check_tensor("attn_sink", attn_sink, (heads,), (torch.float32,), device)
+    if topk_length is not None:
+        check_tensor("topk_length", topk_length, (s_q,), (torch.int32,), device)
+    return list(ops.sparse_prefill.default(q, kv, indices, float(sm_scale), attn_sink, topk_length))
+
+
+torch.library.define(
+    add_op_namespace_prefix("sparse_prefill"),
+    "(Tensor q, Tensor kv, Tensor indices, float scale, Tensor? sink, Tensor? topk_length) -> (Tensor, Tensor, Tensor)",
+)
+
+
+@torch.library.register_fake(add_op_namespace_prefix("sparse_prefill"))
+def _allocate_outputs(q: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
+    s_q, heads, _head_dim = q.shape
+    max_logits = q.new_empty((s_q, heads), dtype=torch.float32)
+    return q.new_empty((s_q, heads, VALUE_DIM)), max_logits, torch.empty_like(max_logits)
+
+
+@torch.library.impl(add_op_namespace_prefix("sparse_prefill"), "default")
+def _sparse_prefill(
+    q: Tensor, kv: Tensor, indices: Tensor, scale: float, sink: Tensor | None, topk_length: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    device = _runtime.describe_device(q.device)
+    hopper_allowed = _runtime.hopper_allowed(device)
+    outputs = _allocate_outputs(q)
+    if q.numel() == 0:
+        return outputs
+    with torch.cuda.device_of(q):
+        if hopper_allowed:
+            from . import hopper
+
+            if hopper.can_prefill(q, kv, indices):
+                hopper.sparse_prefill(q, kv, indices, scale, sink, topk_length, *outputs, device.multiprocessors)
+                return outputs
+        portable.sparse_prefill(q, kv, indices, scale, sink, topk_length, *outputs, device)
+    return outputs

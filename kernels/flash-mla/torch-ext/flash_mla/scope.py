@@ -1,0 +1,11 @@
+"""The keys that a decode step attends to in one cache."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class KeyScope(NamedTuple):
+    cache: Tensor  # uint8 [blocks, page_size, 1, token_bytes]
+    indices: Tensor  # int32 [b, s_q, topk]
+    lengths: Tensor | None  # int32 [b]

@@ -1,0 +1,7 @@
+"""Every kernel of dropin-kernels, each under its own name."""
+
+from kernels import get_kernel_dep
+
+flash_mla = get_kernel_dep("dropin-kernels/flash-mla")
+
+__all__ = ["flash_mla"]
