@@ -8,7 +8,7 @@ from ..formats import VALUE_DIM
 from ..scope import KeyScope
 from .attention_kernels import attend, merge_splits
 from .records import is_word_aligned
-from .tiles import choose_splits, choose_tiles, converts_fp8
+from .tiles import choose_splits, choose_tiles, converts_fp8, rows_per_program
 
 
 def sparse_prefill(
@@ -77,4 +77,7 @@ def _launch(
         BLOCK_HEADS=tiles.heads, BLOCK_KEYS=tiles.keys, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     if splits > 1:
-        merge_splits[(lse.numel(),)](partial_sums, partial_stats, splits, heads, *results, BLOCK_SPLITS=8)
+        lines = rows_per_program(1, device)
+        merge_splits[(-(-lse.numel() // lines),)](
+            partial_sums, partial_stats, splits, lse.numel(), heads, *results, BLOCK_LINES=lines, BLOCK_SPLITS=8
+        )

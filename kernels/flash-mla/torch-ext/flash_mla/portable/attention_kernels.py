@@ -9,7 +9,9 @@ import triton.language as tl
 from .records import load_keys, locate
 
 # Specialising on these would gain nothing and recompile as batches, lengths and options change.
-_SCOPE_VARIABLES = "page_size capacity indices request_stride token_stride topk lengths has_lengths".split()
+_SCOPE_VARIABLES = [
+    "page_size", "capacity", "indices", "request_stride", "token_stride", "topk", "lengths", "has_lengths",
+]  # fmt: skip
 _RESULT_VARIABLES = ["heads", "sink", "has_sink"]
 
 
@@ -118,27 +120,28 @@ def attend(
         tl.store(partial_stats + parts * 2 + 1, total, live)
 
 
-@triton.jit(do_not_specialize=["splits", *_RESULT_VARIABLES])
+@triton.jit(do_not_specialize=["splits", "line_count", *_RESULT_VARIABLES])
 def merge_splits(
-    partial_sums, partial_stats, splits, heads, out, max_logits, lse, sink, has_sink, BLOCK_SPLITS: tl.constexpr
-):
-    """One program merges one line's partial results, in a fixed order."""
-    line = tl.program_id(0).to(tl.int64)
-    maximum = tl.full((1,), float("-inf"), tl.float32)
-    total = tl.zeros((1,), tl.float32)
-    weighted = tl.zeros((1, 512), tl.float32)
+    partial_sums, partial_stats, splits, line_count, heads, out, max_logits, lse, sink, has_sink,
+    BLOCK_LINES: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
+):  # fmt: skip
+    """Merge each line's partial results, in a fixed order."""
+    lines = tl.program_id(0).to(tl.int64) * BLOCK_LINES + tl.arange(0, BLOCK_LINES)
+    live = lines < line_count
+    channels = tl.arange(0, 512)[None, None, :]
+    maximum = tl.full((BLOCK_LINES,), float("-inf"), tl.float32)
+    total = tl.zeros((BLOCK_LINES,), tl.float32)
+    weighted = tl.zeros((BLOCK_LINES, 512), tl.float32)
     for first in range(0, splits, BLOCK_SPLITS):
-        split_ids = first + tl.arange(0, BLOCK_SPLITS)
-        parts, present = line * splits + split_ids, split_ids < splits
+        split_ids = first + tl.arange(0, BLOCK_SPLITS)[None, :]
+        parts, present = lines[:, None] * splits + split_ids, live[:, None] & (split_ids < splits)
         maxima = tl.load(partial_stats + parts * 2, present, float("-inf"))
         totals = tl.load(partial_stats + parts * 2 + 1, present, 0.0)
-        sums = tl.load(partial_sums + parts[:, None] * 512 + tl.arange(0, 512)[None, :], present[:, None], 0.0)
-        new_maximum = tl.maximum(maximum, tl.max(maxima, axis=0))
+        sums = tl.load(partial_sums + parts[:, :, None] * 512 + channels, present[:, :, None], 0.0)
+        new_maximum = tl.maximum(maximum, tl.max(maxima, axis=1))
         shift = _finite_shift(new_maximum)
-        decay, weights = tl.exp(maximum - shift), tl.exp(maxima - shift)
-        total = total * decay + tl.sum(totals * weights, axis=0)
-        weighted = weighted * decay[:, None] + tl.sum(sums * weights[:, None], axis=0)[None, :]
+        decay, weights = tl.exp(maximum - shift), tl.exp(maxima - shift[:, None])
+        total = total * decay + tl.sum(totals * weights, axis=1)
+        weighted = weighted * decay[:, None] + tl.sum(sums * weights[:, :, None], axis=1)
         maximum = new_maximum
-    lines = line + tl.arange(0, 1)
-    live = tl.full((1,), True, tl.int1)
     _store_results(out, max_logits, lse, sink, has_sink, lines, lines % heads, live, weighted, maximum, total)

@@ -6,14 +6,14 @@ from torch import Tensor
 
 from .._runtime import Device
 from .records import is_word_aligned, load_keys, locate, store_keys
-from .tiles import choose_cache_tokens, converts_fp8
+from .tiles import converts_fp8, rows_per_program
 
 
 def write_cache(cache: Tensor, k: Tensor, slots: Tensor | None, device: Device) -> None:
     """Quantise k [outer, inner, 1, d] into `slots`, or without them into the cache's slots in order."""
     outer, inner, _, head_dim = k.shape
     blocks, page_size = cache.shape[:2]
-    tile = choose_cache_tokens(device)
+    tile = rows_per_program(4, device)
     if outer > 0:
         _write_cache[(triton.cdiv(outer * inner, tile),)](
             cache, cache.stride(0), page_size, blocks * page_size,
@@ -25,7 +25,7 @@ def write_cache(cache: Tensor, k: Tensor, slots: Tensor | None, device: Device) 
 def read_cache(cache: Tensor, k: Tensor, device: Device) -> None:
     """Dequantise every slot into the contiguous k."""
     blocks, page_size, _, head_dim = k.shape
-    tile = choose_cache_tokens(device)
+    tile = rows_per_program(4, device)
     if blocks > 0:
         _read_cache[(triton.cdiv(blocks * page_size, tile),)](
             cache, cache.stride(0), page_size, blocks * page_size, k,

@@ -37,6 +37,6 @@ def converts_fp8(device: Device) -> bool:
     return device.backend == "cuda" and int(device.arch.removeprefix("sm_")) >= 89
 
 
-def choose_cache_tokens(device: Device) -> int:
-    """Tokens per program when quantising or dequantising. The interpreter pays by the program, not the element."""
-    return 64 if device.backend == "interpreter" else 4
+def rows_per_program(on_gpu: int, device: Device) -> int:
+    """For kernels that treat rows independently. The interpreter pays by the program, not by the element."""
+    return 64 if device.backend == "interpreter" else on_gpu

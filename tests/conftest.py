@@ -1,0 +1,74 @@
+import functools
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from dropin import loading
+from dropin.paths import available_paths
+
+DEVICE = loading.choose_device()
+
+# Otherwise each worker that meets torch.compile starts a pool of compilers as large as the machine.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--local-loader", action="store_true", help="load kernels with get_local_kernel")
+    parser.addoption("--namespace", help="test the kernels published under this Hub namespace, not local builds")
+    parser.addoption("--host-tests", action="store_true", help="on a GPU, also run the slow tests that need none")
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        # An xdist worker inherits the controller's builds through the environment, and shares the cores.
+        torch.set_num_threads(1)
+    elif not config.option.namespace:
+        builds = tempfile.TemporaryDirectory(prefix="dropin-builds-")
+        config.add_cleanup(builds.cleanup)
+        loading.use_local_builds(Path(builds.name))
+
+
+def pytest_runtest_setup(item):
+    options = item.config.option
+    if item.get_closest_marker("gpu") and DEVICE != "cuda":
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("host") and options.namespace:
+        pytest.skip("tests local builds")
+    if item.get_closest_marker("host") and DEVICE == "cuda" and not options.host_tests:
+        pytest.skip("needs no GPU; pass --host-tests")
+
+
+@pytest.fixture(scope="session")
+def load_kernel(pytestconfig):
+    """The only way in which tests reach a kernel."""
+    from kernels import get_kernel, get_local_kernel
+
+    @functools.cache
+    def load(name):
+        if namespace := pytestconfig.option.namespace:
+            return get_kernel(f"{namespace}/{name}", version=1, trust_remote_code=True)
+        if pytestconfig.option.local_loader:
+            return get_local_kernel(loading.local_variant(name))
+        return loading.load(name)
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def device():
+    return DEVICE
+
+
+@pytest.fixture(params=available_paths(DEVICE))
+def path(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _release_gpu_memory():
+    """Workers share one card."""
+    yield
+    torch.cuda.empty_cache()

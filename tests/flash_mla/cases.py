@@ -1,0 +1,174 @@
+"""flash-mla's cases for the shared tests.
+
+The Hopper path is persistent, pipelined and shares keys among programs, so beside the usual edges these vary how
+many key blocks a tile has, and how tiles fall across multiprocessors.
+"""
+
+import torch
+
+from dropin.problem import Problem
+from dropin.suites.flash_mla.cases import Decode, Dequantize, Prefill, Quantize, Scope
+
+DIMS = (576, 512)
+HEADS = (1, 3, 16, 64, 65, 128, 130)
+TOPKS = (0, 1, 63, 64, 65, 200)
+PAGES = (1, 2, 53, 61, 64, 69, 256, 576)
+BATCHES = (1, 2, 3, 5, 8, 13, 17, 24, 33, 37, 50, 64, 66, 67, 74, 100, 128, 132, 133, 199, 255, 256)
+
+
+def alternating(values):
+    """Each value with one of the two head dimensions in turn."""
+    return [(value, DIMS[position % 2]) for position, value in enumerate(values)]
+
+
+def ragged(topk, page_size=64, **options):
+    return Scope(topk, page_size, lengths="ragged", **options)
+
+
+PARITY = {
+    **{f"prefill-h{h}-d{d}": Prefill(4, h, d, 130) for h, d in alternating(HEADS)},
+    **{f"prefill-k{k}-d{d}": Prefill(4, 64, d, k) for k, d in alternating(TOPKS)},
+    "prefill-k2048": Prefill(1, 64, 576, 2048, s_kv=4096),
+    "prefill-all-valid": Prefill(2, 64, 576, 256, invalid=False, sink=False),
+    "prefill-more-indices-than-keys": Prefill(4, 64, 512, 128, s_kv=9),
+    "prefill-no-keys": Prefill(2, 64, 576, 64, s_kv=0),
+    "prefill-ragged": Prefill(24, 64, 576, 130, lengths="ragged"),
+    "prefill-ragged-split": Prefill(4, 64, 512, 300, lengths="ragged", sink=False),
+    "prefill-zero-lengths": Prefill(3, 64, 576, 256, lengths="zero"),
+    "prefill-zero-scale": Prefill(4, 64, 576, 130, scale=0.0),
+    "prefill-negative-scale": Prefill(4, 64, 576, 300, scale=-0.5),
+    "prefill-sharp": Prefill(3, 64, 576, 400, scores="sharp"),
+    "prefill-rising": Prefill(2, 64, 576, 640, scores="rising"),
+    "prefill-fp16": Prefill(4, 64, 576, 200, dtype=torch.float16),
+    **{f"prefill-strided-d{d}": Prefill(4, 65, d, 100, strides="strided") for d in DIMS},
+    "prefill-unaligned": Prefill(4, 3, 576, 100, strides="unaligned"),
+    **{f"decode-h{h}-d{d}": Decode(2, 2, h, d, Scope(130)) for h, d in alternating(HEADS)},
+    **{f"decode-k{k}-d{d}": Decode(4, 1, 64, d, Scope(k)) for k, d in alternating(TOPKS)},
+    **{f"decode-page{p}-d{d}": Decode(2, 1, 64, d, Scope(64, p)) for p in PAGES for d in DIMS},
+    "decode-k2048": Decode(1, 1, 64, 576, Scope(2048, tokens=4096)),
+    "decode-all-valid": Decode(1, 3, 64, 576, Scope(128), invalid=False, sink=False, scale=576**-0.55),
+    "decode-no-blocks": Decode(2, 1, 64, 576, Scope(64, tokens=0)),
+    "decode-ragged": Decode(24, 1, 64, 576, ragged(70)),
+    **{f"decode-extra-d{d}": Decode(2, 2, 64, d, Scope(70, 61), Scope(200, 2)) for d in DIMS},
+    **{f"decode-extra-ragged-d{d}": Decode(6, 1, 64, d, ragged(70, 256), ragged(130, 53)) for d in DIMS},
+    "decode-only-extra-keys": Decode(2, 1, 64, 512, Scope(64, lengths="zero"), Scope(65, 2)),
+    "decode-main-k0": Decode(2, 1, 64, 512, Scope(0), Scope(65, 2)),
+    "decode-extra-k0": Decode(2, 1, 64, 512, Scope(65), Scope(0)),
+    "decode-zero-lengths": Decode(2, 1, 64, 512, Scope(128, lengths="zero"), Scope(128, lengths="zero")),
+    "decode-zero-scale": Decode(4, 1, 64, 576, Scope(130), scale=0.0),
+    "decode-negative-scale": Decode(4, 1, 64, 512, Scope(130), scale=-0.04),
+    "decode-sharp": Decode(3, 1, 64, 576, Scope(400), scores="sharp", scales="arbitrary"),
+    **{f"decode-rising-d{d}": Decode(2, 1, 64, d, Scope(400), scores="rising") for d in DIMS},
+    "decode-arbitrary-scales": Decode(2, 1, 64, 576, Scope(130), scales="arbitrary"),
+    **{f"decode-mixed-scales-d{d}": Decode(2, 1, 64, d, Scope(130), scales="mixed") for d in DIMS},
+    **{f"decode-tiny-scales-d{d}": Decode(2, 1, 64, d, Scope(130), scales="mixed", unit=2.0**-60) for d in DIMS},
+    **{f"decode-huge-scales-d{d}": Decode(2, 1, 64, d, Scope(130), scales="mixed", unit=2.0**60) for d in DIMS},
+    "decode-float8-cache": Decode(2, 1, 64, 576, Scope(64), cache_dtype=torch.float8_e4m3fn),
+    "decode-int8-cache": Decode(2, 1, 64, 512, Scope(64), Scope(64), cache_dtype=torch.int8),
+    **{f"decode-strided-d{d}": Decode(2, 2, 65, d, Scope(70), ragged(70), strides="strided") for d in DIMS},
+    "decode-unaligned": Decode(2, 2, 3, 576, Scope(70, 53, misalignment=1), strides="unaligned", scales="mixed"),
+    "decode-unaligned-extra": Decode(2, 1, 3, 512, Scope(70), Scope(70, 61, misalignment=8)),
+    **{f"quantize-d{d}": Quantize(3, 53, d, strides="strided") for d in DIMS},
+    **{f"dequantize-d{d}": Dequantize(3, 53, d) for d in DIMS},
+    **{f"dequantize-unaligned-d{d}": Dequantize(3, 2, d, misalignment=1) for d in DIMS},
+}
+
+_SCHEDULES = {
+    **{f"prefill-many-h{h}-d{d}": Prefill(301, h, d, 200, lengths="ragged") for h, d in alternating((*HEADS, 200))},
+    **{f"prefill-many-k{k}-d{d}": Prefill(700, 64, d, k) for k in (*TOPKS, 128, 2048) for d in DIMS},
+    **{f"prefill-many-short-d{d}": Prefill(1000, 64, d, 256, lengths="short") for d in DIMS},
+    **{f"prefill-many-skewed-d{d}": Prefill(500, 128, d, 2048, lengths="skewed") for d in DIMS},
+    **{f"prefill-many-rising-d{d}": Prefill(150, 128, d, 2048, 8192, scores="rising") for d in DIMS},
+    "prefill-many-fp16": Prefill(300, 128, 576, 700, dtype=torch.float16, strides="strided"),
+    **{f"decode-b{b}": Decode(b, 2, 128, 576, Scope(2048, tokens=16384), scales="mixed") for b in BATCHES},
+    **{f"decode-b{b}-ragged": Decode(b, 1, 64, d, ragged(130, 256), ragged(1024, 2)) for b, d in alternating(BATCHES)},
+    **{f"decode-many-h{h}-d{d}": Decode(67, 3, h, d, ragged(200, 69)) for h, d in alternating((*HEADS, 200))},
+    **{f"decode-many-k{k}-d{d}": Decode(233, 3, 64, d, Scope(k)) for k in (*TOPKS, 128) for d in DIMS},
+    **{f"decode-many-short-d{d}": Decode(500, 2, 64, d, Scope(256, lengths="short")) for d in DIMS},
+    **{
+        f"decode-b{b}-skewed-d{d}": Decode(b, 2, 128, d, Scope(128, lengths="short"), Scope(2048, lengths="skewed"))
+        for b, d in alternating((3, 40, 201, 256))
+    },
+    **{f"decode-b{b}-rising": Decode(b, 2, 128, 576, Scope(2048, tokens=8192), scores="rising") for b in (1, 37)},
+    "decode-one-long-row": Decode(1, 1, 64, 576, Scope(16384, tokens=32768), invalid=False),
+}
+
+_LIMITS = {
+    "prefill-32768-tokens": Prefill(32768, 64, 576, 512, 32768),
+    "prefill-70000-tokens": Prefill(70000, 16, 512, 128, 32768, lengths="ragged"),
+    "prefill-out-past-4GiB": Prefill(33000, 128, 576, 64, one_query=True),
+    "prefill-keys-past-4GiB": Prefill(64, 64, 576, 512, 4_000_000),
+    "decode-batch-12000": Decode(12000, 1, 128, 576, ragged(512, tokens=65536)),
+    "decode-batch-12000-two-tokens": Decode(12000, 2, 96, 512, Scope(64), ragged(64)),
+    **{f"decode-cache-past-4GiB-d{d}": Decode(16, 2, 64, d, Scope(512, tokens=7_600_000)) for d in DIMS},
+}
+
+# The shapes that FlashMLA measures itself on.
+_PERFORMANCE = {
+    **{
+        f"prefill-full-h{h}-d{d}-k{k}-kv{s_kv}": Prefill(4096, h, d, k, s_kv)
+        for d, h, k, key_counts in (
+            (576, 128, 2048, (8192, 32768, 65536, 98304, 131072)),
+            (512, 64, 512, (8192, 32768, 49152, 65536)),
+            (512, 128, 1024, (8192, 32768, 49152, 65536)),
+        )
+        for s_kv in key_counts
+    },
+    **{
+        f"decode-full-b{b}-d576": Decode(b, 2, 128, 576, Scope(2048, 64, b * 32768), scale=576**-0.55)
+        for b in (2, 64, 74, 128)
+    },
+    **{
+        f"decode-full-b{b}-h{h}-d512-k128+{k}-page{page}": Decode(
+            b, 2, h, 512, Scope(128, 256, b * 16384), Scope(k, page, b * 16384, lengths), scale=512**-0.55
+        )
+        for h, k, page, lengths in (
+            (64, 512, 64, None),
+            (128, 1024, 64, None),
+            (64, 1024, 2, "ragged"),
+            (128, 1024, 2, "ragged"),
+        )
+        for b in (2, 64, 74, 128, 148, 256)
+    },
+    **{
+        f"decode-full-peak-h{h}-d{d}": Decode(148, 2, h, d, Scope(16384, 64, 148 * 32768), scale=d**-0.55)
+        for h in (64, 128)
+        for d in DIMS
+    },
+}
+
+GPU_PARITY = _SCHEDULES | _LIMITS | _PERFORMANCE
+
+REPLAYED = [
+    "prefill-many-h128-d512",
+    "decode-b2",
+    "decode-b2-ragged",
+    "decode-b37-ragged",
+    "decode-b133-ragged",
+    "quantize-d512",
+    "dequantize-d576",
+]
+
+TRACED = ["prefill-ragged-split", "decode-extra-ragged-d512", "decode-float8-cache", "quantize-d512", "dequantize-d576"]
+
+
+def compiled_calls(kernel, path):
+    cases = [
+        Prefill(1, 128, 576, 2048),
+        Prefill(2, 16, 512, 64, lengths="ragged", sink=False, dtype=torch.float16),
+        Decode(1, 2, 128, 576, Scope(2048)),
+        Decode(2, 2, 64, 512, Scope(128, 256), ragged(512, 2)),
+    ]
+    if path == "hopper":
+        cases += [Prefill(300, 64, 512, 512), Decode(2, 1, 16, 576, ragged(200), ragged(64), sink=False)]
+        return [case.build(kernel) for case in cases]
+    cases += [Decode(2, 1, 16, 576, Scope(64, misalignment=1)), Quantize(1, 2, 512), Dequantize(1, 2, 576)]
+    k, slots = torch.zeros(1, 1, 576, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int64)
+    append = {"k_cache": kernel.allocate_k_cache(1, 2, 576), "k": k, "slots": slots}
+    return [case.build(kernel) for case in cases] + [Problem("append_k_cache", append, {}, fast=False)]
+
+
+def swept_calls(kernel):
+    for batch, topk, tokens in ((1, 2048, 64), (2, 64, 1), (3, 65, 999), (16, 2048, 4096), (67, 1, 64), (256, 512, 64)):
+        yield Prefill(batch, 128, 576, topk, tokens).build(kernel)
+        yield Decode(batch, 2, 128, 576, Scope(topk, tokens=tokens)).build(kernel)

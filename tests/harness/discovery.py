@@ -1,0 +1,31 @@
+"""Finds each kernel's tests/<kernel>/cases.py, which is all that the shared tests need of it.
+
+PARITY          name -> case; run everywhere
+GPU_PARITY      name -> case; too large for the interpreter
+REPLAYED        names from either, also replayed from a CUDA graph with new inputs
+TRACED          names from PARITY, also run under torch.compile
+compiled_calls  (kernel, path) -> problems that are compiled for every target
+swept_calls     (kernel) -> problems that differ only in batch and length, and so must share their binaries
+"""
+
+from importlib import import_module
+
+import pytest
+
+from dropin.project import kernel_names, python_name
+
+
+def cases_of(kernel_name):
+    return import_module(f"tests.{python_name(kernel_name)}.cases")
+
+
+def each_case(*tables):
+    """Parametrise a test with `kernel_name, case_name, case`, over the named tables of every kernel."""
+    parameters = []
+    for kernel_name in kernel_names():
+        cases = cases_of(kernel_name)
+        by_name = cases.PARITY | cases.GPU_PARITY
+        for name in (name for table in tables for name in getattr(cases, table)):
+            marks = [pytest.mark.gpu] if name in cases.GPU_PARITY else []
+            parameters.append(pytest.param(kernel_name, name, by_name[name], id=f"{kernel_name}/{name}", marks=marks))
+    return pytest.mark.parametrize(("kernel_name", "case_name", "case"), parameters)

@@ -1,0 +1,44 @@
+"""Every kernel compiles for every target, within its memory. This proves neither results nor freedom from races."""
+
+import json
+import os
+from collections import defaultdict
+
+import pytest
+
+from dropin.project import ROOT, kernel_names, python_name
+
+from .harness.processes import output_of
+from .harness.targets import TARGETS
+
+TENSOR_MEMORY_COLUMNS = 512
+MOST_VARIANTS_IN_A_SWEEP = {"portable": 1, "hopper": 4}
+
+BUILDS = [(name, target, "portable") for name in kernel_names() for target in TARGETS] + [
+    (name, "sm_90", "hopper")
+    for name in kernel_names()
+    if (ROOT / "kernels" / name / "torch-ext" / python_name(name) / "hopper").is_dir()
+]
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(("kernel_name", "target", "wanted_path"), BUILDS)
+def test_compiles(kernel_name, target, wanted_path, tmp_path):
+    # An empty cache, because a cached binary can hide a call to a function that Triton has removed.
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    output = output_of("-m", "tests.harness.cross_compile", kernel_name, target, wanted_path, environment=environment)
+    report = json.loads(output.splitlines()[-1])
+
+    assert report["compiled"]
+    *_, shared_memory = TARGETS[target]
+    for call in report["compiled"] + report.get("swept", []):
+        assert {launch["path"] for launch in call["launches"]} == {wanted_path if call["fast"] else "portable"}, call
+        for launch in call["launches"]:
+            assert launch["shared_memory"] <= shared_memory, call
+            assert launch["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, call
+
+    variants = defaultdict(set)
+    for call in report.get("swept", []):
+        for launch in call["launches"]:
+            variants[call["function"], launch["name"]].add(launch["hash"])
+    assert all(len(hashes) <= MOST_VARIANTS_IN_A_SWEEP[wanted_path] for hashes in variants.values()), variants

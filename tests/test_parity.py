@@ -1,0 +1,94 @@
+"""What every case of every kernel must satisfy, on every path that this machine has."""
+
+import pytest
+import torch
+
+from dropin.parity import bits
+from dropin.paths import taking
+from dropin.problem import compared_rows, judge, make_problem, poisoned_allocations
+
+from .harness.discovery import each_case
+
+MOST_SCRATCH_BYTES = 128 << 20
+LARGEST_COPIED_INPUT_BYTES = 64 << 20
+REPEATS = 3
+
+
+def run(kernel, problem, path):
+    """Run with NaN in all fresh memory, and prove which path ran."""
+    with taking(path) as taken, poisoned_allocations():
+        results = problem.call(kernel)
+    if problem.fast is None:
+        assert taken in ({path}, {"portable"})
+    else:
+        assert taken == {path if problem.fast else "portable"}
+    return results
+
+
+def run_within_scratch(kernel, problem, path):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    results = run(kernel, problem, path)
+    scratch = torch.cuda.max_memory_allocated() - before - sum(result.nbytes for result in results)
+    assert scratch <= MOST_SCRATCH_BYTES
+    return results
+
+
+def assert_same_bits(results, expected):
+    for result, wanted in zip(results, expected, strict=True):
+        assert torch.equal(bits(result), bits(wanted))
+
+
+@each_case("PARITY", "GPU_PARITY")
+def test_matches_reference(load_kernel, device, path, kernel_name, case_name, case):
+    kernel = load_kernel(kernel_name)
+    problem = make_problem(case_name, case, kernel, device)
+    inputs = [tensor for tensor in problem.tensors().values() if tensor.nbytes <= LARGEST_COPIED_INPUT_BYTES]
+    originals = [tensor.clone() for tensor in inputs]
+
+    results = (run_within_scratch if device == "cuda" else run)(kernel, problem, path)
+
+    assert_same_bits(inputs, originals)
+    judge(kernel, problem, results)
+    # The interpreter runs programs one by one, so only a GPU can show a race.
+    if device == "cuda":
+        rows = compared_rows(problem, results)
+        results = [result[rows] for result in results]
+        for _ in range(REPEATS):
+            assert_same_bits([result[rows] for result in run(kernel, problem, path)], results)
+
+
+@pytest.mark.gpu
+@each_case("REPLAYED")
+def test_graph_replay_follows_new_inputs(load_kernel, device, path, kernel_name, case_name, case):
+    """Capture also proves that a call neither synchronises nor leaves the current stream."""
+    kernel = load_kernel(kernel_name)
+    problem = make_problem(case_name, case, kernel, device)
+    run(kernel, problem, path)
+    graph = torch.cuda.CUDAGraph()
+    with taking(path), torch.cuda.graph(graph):
+        results = problem.call(kernel)
+
+    for draw in (1, 2):
+        for name, tensor in make_problem(case_name, case, kernel, device, draw).tensors().items():
+            bits(problem.arguments[name]).copy_(bits(tensor))
+        for result in results:
+            bits(result).fill_(-1 if result.element_size() > 1 else 0xFF)
+        graph.replay()
+        judge(kernel, problem, results)
+        assert_same_bits(results, run(kernel, problem, path))
+
+
+@each_case("TRACED")
+def test_compiles_to_one_graph(load_kernel, device, path, kernel_name, case_name, case):
+    kernel = load_kernel(kernel_name)
+    problem = make_problem(case_name, case, kernel, device)
+    function = getattr(kernel, problem.function)
+    torch.compiler.reset()
+    # On a CPU, Inductor would need a C++ compiler and show nothing more about an opaque op.
+    compiled = torch.compile(function, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+
+    with taking(path):
+        results = compiled(**problem.arguments)
+
+    assert_same_bits([results] if isinstance(results, torch.Tensor) else results, run(kernel, problem, path))

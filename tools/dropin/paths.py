@@ -1,0 +1,41 @@
+"""Choosing a kernel's path, and proving which one ran."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+
+
+def available_paths(device: str) -> list[str]:
+    is_hopper = device == "cuda" and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
+    return ["portable", "hopper"] if is_hopper else ["portable"]
+
+
+def path_of(triton_function: Any) -> str:
+    """The subpackage of its kernel that defines a Triton function: "portable" or "hopper"."""
+    return triton_function.fn.__module__.split(".")[1]
+
+
+@contextmanager
+def taking(path: str) -> Iterator[set[str]]:
+    """Ask for a path. The yielded set collects the path of every Triton function that is launched."""
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import JITFunction
+
+    taken: set[str] = set()
+
+    def recording(kind: Any) -> Any:
+        run = kind.run
+
+        def record_and_run(function: Any, *args: Any, **kwargs: Any) -> Any:
+            taken.add(path_of(function))
+            return run(function, *args, **kwargs)
+
+        return mock.patch.object(kind, "run", record_and_run)
+
+    backend = mock.patch.dict(os.environ, DROPIN_BACKEND="portable" if path == "portable" else "auto")
+    with backend, recording(JITFunction), recording(InterpretedFunction):
+        yield taken

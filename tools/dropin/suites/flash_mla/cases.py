@@ -1,0 +1,182 @@
+"""Descriptions of sparse MLA calls, from which inputs are drawn."""
+
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from ...parity import Tolerance
+from ...problem import Problem
+from .inputs import Lengths, Scales, make_cache, make_indices, make_kv, make_lengths, make_sink, sliced_from_larger
+
+Scores = Literal["plain", "sharp", "rising"]
+Strides = Literal["contiguous", "strided", "unaligned"]
+
+# Elements around each row of a strided tensor. Eight 16-bit elements keep rows aligned to 16 bytes.
+_MARGINS = {"strided": 8, "unaligned": 3}
+
+
+def prefill_problem(fast: bool | None = True, **arguments: Any) -> Problem:
+    """A call of `flash_mla_sparse_fwd`, under the tolerances of FlashMLA's own tests."""
+    dtype = arguments["q"].dtype
+    statistic = Tolerance(torch.float32, 1e-6, 2.01 / 65536, 1e-7, may_be_infinite=True)
+    out = Tolerance(dtype, 8e-4, 3.01 / 128, 7e-6)
+    return Problem(
+        "flash_mla_sparse_fwd",
+        arguments,
+        {"out": out, "max_logits": statistic, "lse": statistic},
+        precision=dtype,
+        row_arguments=("q", "indices", "topk_length"),
+        fast=fast,
+    )
+
+
+def decode_problem(kernel: ModuleType, fast: bool | None = True, unit: float = 1.0, **arguments: Any) -> Problem:
+    """A sparse call of `flash_mla_with_kvcache`, under FlashMLA's tolerances for keys `unit` times its own."""
+    fixed = {"block_table": None, "cache_seqlens": None, "head_dim_v": 512, "is_fp8_kvcache": True}
+    out = Tolerance(torch.bfloat16, 1e-3 * unit, 2.01 / 128, 5e-6)
+    lse = Tolerance(torch.float32, 1e-6, 8.01 / 65536, 1e-7, may_be_infinite=True)
+    return Problem(
+        "flash_mla_with_kvcache",
+        {**fixed, "tile_scheduler_metadata": kernel.get_mla_metadata()[0], **arguments},
+        {"out": out, "lse": lse},
+        precision=torch.bfloat16,
+        row_arguments=("q", "indices", "topk_length", "extra_indices_in_kvcache", "extra_topk_length"),
+        fast=fast,
+    )
+
+
+def _shape_scores(q: Tensor, scores: Scores, scale: float) -> None:
+    if scores == "sharp":
+        q *= 40
+    elif scores == "rising":
+        # Against the keys' rising last channel, scores climb by 30 to 60 along a row. Heads 16 to 31 stay
+        # level, since a kernel may decide warp by warp whether to rescale.
+        slopes = (100 + 100 * torch.rand(q.shape[:-1])) / scale
+        slopes[..., 16:32] = 0
+        q[..., -1] = slopes
+
+
+def _with_strides(tensor: Tensor, strides: Strides) -> Tensor:
+    if strides == "contiguous":
+        return tensor
+    return sliced_from_larger(tensor, _MARGINS[strides] if tensor.is_floating_point() else 3)
+
+
+@dataclass(frozen=True)
+class Prefill:
+    s_q: int
+    heads: int
+    head_dim: int
+    topk: int
+    s_kv: int = 1000
+    lengths: Lengths = None
+    invalid: bool = True
+    sink: bool = True
+    scale: float = 0.5
+    scores: Scores = "plain"
+    strides: Strides = "contiguous"
+    dtype: torch.dtype = torch.bfloat16
+    one_query: bool = False  # every token has the same query, by a stride of zero
+
+    def build(self, kernel: ModuleType) -> Problem:
+        rising = self.scores == "rising"
+        q = torch.randn(1 if self.one_query else self.s_q, self.heads, self.head_dim, dtype=self.dtype).div_(10)
+        _shape_scores(q, self.scores, self.scale)
+        lengths = make_lengths(self.lengths, self.s_q, self.topk)
+        indices, used = make_indices((self.s_q, 1, self.topk), self.s_kv, lengths, self.invalid, rising)
+        return prefill_problem(
+            fast=None if self.one_query or 0 in (self.topk, self.s_kv) else self.strides != "unaligned",
+            q=_with_strides(q, self.strides).expand(self.s_q, -1, -1),
+            kv=_with_strides(make_kv(used, self.head_dim, self.dtype, rising), self.strides),
+            indices=_with_strides(indices, self.strides),
+            sm_scale=self.scale,
+            attn_sink=make_sink(self.heads, self.topk) if self.sink else None,
+            topk_length=lengths,
+        )
+
+
+@dataclass(frozen=True)
+class Scope:
+    """One cache and the indices into it."""
+
+    topk: int
+    page_size: int = 64
+    tokens: int = 1500
+    lengths: Lengths = None
+    misalignment: int = 0  # bytes added to the cache's address and to its block stride
+
+
+@dataclass(frozen=True)
+class Decode:
+    batch: int
+    s_q: int
+    heads: int
+    head_dim: int
+    main: Scope
+    extra: Scope | None = None
+    invalid: bool = True
+    sink: bool = True
+    scale: float | None = None
+    scores: Scores = "plain"
+    strides: Strides = "contiguous"
+    scales: Scales = "powers"
+    unit: float = 1.0  # a power of two that multiplies the keys and divides the queries
+    cache_dtype: torch.dtype = torch.uint8
+
+    def build(self, kernel: ModuleType) -> Problem:
+        q = torch.randn(self.batch, self.s_q, self.heads, self.head_dim, dtype=torch.bfloat16).clamp_(-1, 1)
+        _shape_scores(q, self.scores, self.scale or self.head_dim**-0.5)
+        arguments = dict(zip(("k_cache", "indices", "topk_length"), self._scope(self.main), strict=True))
+        scopes = [self.main]
+        if self.extra is not None:
+            names = ("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length")
+            arguments |= zip(names, self._scope(self.extra), strict=True)
+            scopes.append(self.extra)
+        aligned = self.strides != "unaligned" and not any(scope.misalignment for scope in scopes)
+        return decode_problem(
+            kernel,
+            fast=None if any(0 in (scope.topk, scope.tokens) for scope in scopes) else aligned,
+            unit=self.unit,
+            q=_with_strides(q.mul_(1 / self.unit), self.strides),
+            softmax_scale=self.scale,
+            attn_sink=make_sink(self.heads, sum(scope.topk for scope in scopes)) if self.sink else None,
+            **arguments,
+        )
+
+    def _scope(self, scope: Scope) -> tuple[Tensor, Tensor, Tensor | None]:
+        blocks, rising = -(-scope.tokens // scope.page_size), self.scores == "rising"
+        lengths = make_lengths(scope.lengths, self.batch, scope.topk)
+        shape = (self.batch, self.s_q, scope.topk)
+        indices, used = make_indices(shape, blocks * scope.page_size, lengths, self.invalid, rising)
+        used = used.view(blocks, scope.page_size)
+        cache = make_cache(used, self.head_dim, self.scales, self.unit, rising, scope.misalignment)
+        return cache.view(self.cache_dtype), _with_strides(indices, self.strides), lengths
+
+
+@dataclass(frozen=True)
+class Quantize:
+    blocks: int
+    page_size: int
+    head_dim: int
+    strides: Strides = "contiguous"
+
+    def build(self, kernel: ModuleType) -> Problem:
+        k = torch.randn(self.blocks, self.page_size, 1, self.head_dim // 64, 64)
+        k = (k * 10 ** (torch.rand(*k.shape[:-1], 1) * 8 - 5)).flatten(3).bfloat16()
+        return Problem("quantize_k_cache", {"k": _with_strides(k, self.strides)}, {"cache": None}, fast=False)
+
+
+@dataclass(frozen=True)
+class Dequantize:
+    blocks: int
+    page_size: int
+    head_dim: int
+    misalignment: int = 0
+
+    def build(self, kernel: ModuleType) -> Problem:
+        used = torch.rand(self.blocks, self.page_size) < 0.9
+        cache = make_cache(used, self.head_dim, "mixed", 1.0, False, self.misalignment)
+        return Problem("dequantize_k_cache", {"k_cache": cache}, {"k": None}, fast=False)

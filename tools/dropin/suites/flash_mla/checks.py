@@ -1,0 +1,19 @@
+"""The rows of `dropin check`."""
+
+from ...problem import Case
+from .cases import Decode, Dequantize, Prefill, Quantize, Scope
+
+
+def cases(on_gpu: bool) -> dict[str, Case]:
+    """Real sizes on a GPU; sizes that the interpreter runs in a second without one."""
+    s_q, batch, topk, blocks = (4096, 128, 2048, 512) if on_gpu else (4, 2, 192, 2)
+    tokens = 64 * blocks
+    extra = Scope(topk // 2, tokens=tokens, lengths="ragged")
+    return {
+        f"prefill-s{s_q}-h128-d576-k{topk}": Prefill(s_q, 128, 576, topk, tokens),
+        f"prefill-s{s_q}-h16-d512-k{topk // 4}": Prefill(s_q, 16, 512, topk // 4, tokens, lengths="ragged"),
+        f"decode-b{batch}-h128-d576-k{topk}": Decode(batch, 2, 128, 576, Scope(topk, tokens=tokens)),
+        f"decode-b{batch}-h64-d512-k128+{extra.topk}": Decode(batch, 2, 64, 512, Scope(128, 256, tokens), extra),
+        f"quantize-{tokens}-d576": Quantize(blocks, 64, 576),
+        f"dequantize-{tokens}-d512": Dequantize(blocks, 64, 512),
+    }

@@ -1,0 +1,47 @@
+"""Timing on a GPU."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def microseconds(call: Callable[[], object]) -> float:
+    """Median GPU time of one call; the L2 cache is flushed before each timed run."""
+    from triton.testing import do_bench
+
+    return do_bench(call, warmup=20, rep=100, return_mode="median") * 1e3
+
+
+def time_call(call: Callable[[], list[Tensor]], use_graph: bool) -> tuple[float, list[Tensor]]:
+    """The call's time, and what it then writes into memory that held NaN.
+
+    A call shorter than its own launch overhead should be replayed from a CUDA graph.
+    """
+    torch.cuda.empty_cache()  # or `torch.empty` could hand back another entrant's right answer
+    _spoil(call())
+    if not use_graph:
+        time = microseconds(call)
+        _spoil(call())
+        return time, call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = call()
+    time = microseconds(graph.replay)
+    _spoil(results)
+    graph.replay()
+    return time, results
+
+
+def card_limits() -> tuple[float, float]:
+    """This card's bfloat16 matmul FLOP/s and copy bytes/s."""
+    matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
+    source = torch.randn(1 << 29, device="cuda")
+    copy = torch.empty_like(source)
+    flops = 2 * 8192**3 / microseconds(lambda: matrix @ matrix) * 1e6
+    return flops, 2 * source.nbytes / microseconds(lambda: copy.copy_(source)) * 1e6
+
+
+def _spoil(results: list[Tensor]) -> None:
+    for result in results:
+        result.detach().fill_(torch.nan if result.is_floating_point() else 1)
