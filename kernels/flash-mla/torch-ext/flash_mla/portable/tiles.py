@@ -21,10 +21,13 @@ def choose_tiles(heads: int, quantized: bool, device: Device) -> Tiles:
     if device.arch == "sm_90" and heads > 32:
         # Widening FP8 passes the keys through registers, which the accumulator already half fills.
         return Tiles(heads=64, keys=32 if quantized else 64, warps=8, stages=2)
-    stages = 2 if device.backend != "hip" and device.shared_memory >= 160 * 1024 else 1
+    if device.backend == "hip":
+        # Four waves leave each the most registers, and the queries live there.
+        return Tiles(heads=32 if heads > 16 else 16, keys=16, warps=4, stages=1)
+    keys = 32 if device.shared_memory >= 160 * 1024 else 16
     if heads > 16:
-        return Tiles(heads=32, keys=32, warps=8, stages=stages)
-    return Tiles(heads=16, keys=32, warps=4, stages=stages)
+        return Tiles(heads=32, keys=keys, warps=8, stages=2)
+    return Tiles(heads=16, keys=keys, warps=4, stages=2)
 
 
 def choose_splits(tile_count: int, keys: int, device: Device) -> int:
