@@ -3,7 +3,7 @@
 Work is scheduled on the device in every call, so this object only remembers the shapes of its first use.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor
@@ -32,17 +32,25 @@ class FlashMLASchedMeta:
     num_splits: Tensor | None = None
 
 
+_CONFIG_FIELDS = tuple(field.name for field in fields(FlashMLASchedMeta.Config))
+
+
 def get_mla_metadata(*args: object, **kwargs: object) -> tuple[FlashMLASchedMeta, None]:
     """Return fresh `(tile_scheduler_metadata, num_splits)`. As in FlashMLA, arguments are ignored."""
     return FlashMLASchedMeta(), None
 
 
 def check_reuse(metadata: FlashMLASchedMeta, config: FlashMLASchedMeta.Config) -> None:
-    if metadata.have_initialized and metadata.config != config:
-        raise ValueError(
-            f"tile_scheduler_metadata was first used with {metadata.config}, got {config}; "
-            "call get_mla_metadata() again when shapes change"
-        )
+    if not metadata.have_initialized:
+        return
+    # Field by field, because torch.compile cannot compare dataclasses that hold symbolic sizes.
+    for name in _CONFIG_FIELDS:
+        first, now = getattr(metadata.config, name), getattr(config, name)
+        if first != now:
+            raise ValueError(
+                f"tile_scheduler_metadata was first used with {name}={first}, got {name}={now}; "
+                "call get_mla_metadata() again when shapes change"
+            )
 
 
 def record_use(metadata: FlashMLASchedMeta, config: FlashMLASchedMeta.Config, device: torch.device) -> None:
