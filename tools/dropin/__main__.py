@@ -1,11 +1,14 @@
 """The `dropin` command."""
 
 import argparse
+import re
 import sys
 from pathlib import Path
 
 from .build import build
 from .project import Kernel, SourceError, source_folders
+
+# check and bench are imported on use, so that building does not wait for torch.
 
 
 def _build(options: argparse.Namespace) -> None:
@@ -14,13 +17,42 @@ def _build(options: argparse.Namespace) -> None:
             print(variant)
 
 
+def _check(options: argparse.Namespace) -> None:
+    from .check import check
+
+    check(options.pattern)
+
+
+def _bench(options: argparse.Namespace) -> None:
+    from .bench import bench
+
+    bench(options.pattern, options.skip, options.json)
+
+
+def _regex(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from error
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="dropin", description="Build, check and benchmark the kernels.")
     commands = parser.add_subparsers(required=True)
+    selection = argparse.ArgumentParser(add_help=False)
+    selection.add_argument("pattern", nargs="?", type=_regex, default="", help="regex on kernel/case names")
 
     command = commands.add_parser("build", help="write each kernel's Hub build variants into its build/ folder")
     command.add_argument("folders", nargs="*", type=Path, help="folders that hold a build.toml (default: all)")
     command.set_defaults(run=_build)
+
+    command = commands.add_parser("check", parents=[selection], help="compare each kernel with its reference")
+    command.set_defaults(run=_check)
+
+    command = commands.add_parser("bench", parents=[selection], help="time each kernel beside its installed peers")
+    command.add_argument("--skip", type=_regex, default="^$", help="regex on the names of peers to leave out")
+    command.add_argument("--json", type=Path, help="write every figure to this file")
+    command.set_defaults(run=_bench)
     return parser
 
 

@@ -2,8 +2,12 @@
 
 import os
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
+from unittest import mock
 
 import torch
 
@@ -23,8 +27,9 @@ def choose_device() -> str:
     return "cpu"
 
 
-def use_local_builds(destination: Path) -> None:
-    """Build everything under `destination` and point `get_kernel` there, in this process and its children.
+@contextmanager
+def local_builds() -> Iterator[None]:
+    """Build everything into a temporary folder and point `get_kernel` there, in this process and its children.
 
     The Hub is switched off, since even a local umbrella would look there for a dependency it lacks.
     """
@@ -33,21 +38,23 @@ def use_local_builds(destination: Path) -> None:
     os.environ["HF_HUB_OFFLINE"] = "1"
     # Naming the variant itself lets a CPU build of torch load it.
     variant = "torch-rocm" if torch.version.hip else "torch-cuda"
-    overrides = []
-    for kernel in map(Kernel.open, source_folders()):
-        build(kernel, destination / kernel.name)
-        overrides.append(f"{kernel.repo_id}={destination / kernel.name / variant}")
-    os.environ["LOCAL_KERNELS"] = ":".join(overrides)
+    with tempfile.TemporaryDirectory(prefix="dropin-builds-") as folder:
+        overrides = []
+        for kernel in map(Kernel.open, source_folders()):
+            build(kernel, Path(folder, kernel.name))
+            overrides.append(f"{kernel.repo_id}={Path(folder, kernel.name, variant)}")
+        with mock.patch.dict(os.environ, LOCAL_KERNELS=":".join(overrides)):
+            yield
 
 
 def local_variant(name: str) -> Path:
-    """The folder that `use_local_builds` chose for a kernel."""
+    """The folder that `local_builds` chose for a kernel."""
     overrides = dict(entry.split("=", 1) for entry in os.environ["LOCAL_KERNELS"].split(":"))
     return Path(overrides[f"{NAMESPACE}/{name}"])
 
 
 def load(name: str) -> ModuleType:
-    """A kernel that `use_local_builds` built."""
+    """A kernel that `local_builds` built."""
     from kernels import get_kernel
 
     return get_kernel(f"{NAMESPACE}/{name}", version=1)

@@ -21,7 +21,15 @@ def path_of(triton_function: Any) -> str:
 
 @contextmanager
 def taking(path: str) -> Iterator[set[str]]:
-    """Ask for a path. The yielded set collects the path of every Triton function that is launched."""
+    """Ask for a path, and record which are taken."""
+    backend = "portable" if path == "portable" else "auto"
+    with mock.patch.dict(os.environ, DROPIN_BACKEND=backend), recording_paths() as taken:
+        yield taken
+
+
+@contextmanager
+def recording_paths() -> Iterator[set[str]]:
+    """The yielded set collects the path of every Triton function that is launched."""
     from triton.runtime.interpreter import InterpretedFunction
     from triton.runtime.jit import JITFunction
 
@@ -36,6 +44,5 @@ def taking(path: str) -> Iterator[set[str]]:
 
         return mock.patch.object(kind, "run", record_and_run)
 
-    backend = mock.patch.dict(os.environ, DROPIN_BACKEND="portable" if path == "portable" else "auto")
-    with backend, recording(JITFunction), recording(InterpretedFunction):
+    with recording(JITFunction), recording(InterpretedFunction):
         yield taken

@@ -66,7 +66,7 @@ def _import_faults(kernel: Kernel, tree: ast.Module, depth: int) -> Iterator[tup
 
 def _op_name_faults(tree: ast.Module) -> Iterator[tuple[int, str]]:
     """Two versions of a kernel can share a process only if their ops live in generated namespaces."""
-    origins = {}
+    origins: dict[str, str] = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             origins |= {alias.asname: alias.name for alias in node.names if alias.asname}

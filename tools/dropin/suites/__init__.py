@@ -1,10 +1,21 @@
 """One package per kernel, with its cases for `dropin check` (checks.py) and `dropin bench` (benchmarks.py)."""
 
+import re
+import sys
 from importlib import import_module
-from types import ModuleType
+from typing import Any
 
-from ..project import python_name
+from ..project import kernel_names, python_name
 
 
-def suite_module(kernel_name: str, module: str) -> ModuleType:
-    return import_module(f"{__name__}.{python_name(kernel_name)}.{module}")
+def select(module: str, pattern: re.Pattern[str], *arguments: object) -> dict[str, Any]:
+    """Of what each kernel's `module.cases(*arguments)` returns, those whose "kernel/case" name matches."""
+    cases = {
+        f"{kernel}/{name}": case
+        for kernel in kernel_names()
+        for name, case in import_module(f"{__name__}.{python_name(kernel)}.{module}").cases(*arguments).items()
+    }
+    selected = {name: case for name, case in cases.items() if pattern.search(name)}
+    if not selected:
+        sys.exit("\n  ".join([f"no case matches {pattern.pattern!r}; there are:", *cases]))
+    return selected

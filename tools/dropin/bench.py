@@ -1,0 +1,96 @@
+"""`dropin bench`: time each kernel beside its installed peers and the card's own limits, in one process."""
+
+import json
+import re
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from .loading import choose_device, load, local_builds
+from .parity import ParityError
+from .paths import recording_paths
+from .problem import judge
+from .suites import select
+from .timing import card_limits, time_call
+from .workload import Workload
+
+
+def bench(pattern: re.Pattern[str], skipped_peers: re.Pattern[str], json_path: Path | None) -> None:
+    device = choose_device()
+    cases = select("benchmarks", pattern)
+    if device != "cuda":
+        sys.exit("dropin bench needs a GPU, with TRITON_INTERPRET unset; dropin check runs without one")
+    peak_flops, peak_bytes = card_limits()
+    card = torch.cuda.get_device_name()
+    print(f"{card}: matmul {peak_flops / 1e12:.0f} TFLOP/s, copy {peak_bytes / 1e9:.0f} GB/s")
+    records: dict[str, dict[str, Any]] = {}
+    report = {
+        "device": card,
+        "versions": {package: import_module(package).__version__ for package in ("torch", "triton")},
+        "peak_flops": peak_flops,
+        "peak_bytes": peak_bytes,
+        "cases": records,
+    }
+    with local_builds():
+        for name, make_workload in tqdm(cases.items(), unit="case"):
+            kernel = load(name.partition("/")[0])
+            torch.manual_seed(0)
+            with torch.device(device):
+                workload = make_workload(kernel)
+            floor = max(workload.flops / peak_flops, workload.bytes / peak_bytes) * 1e6
+            records[name] = {"floor_us": floor, **race(kernel, workload, skipped_peers)}
+            tqdm.write(describe(name, records[name]))
+            if json_path:
+                json_path.write_text(json.dumps(report, indent=1) + "\n")
+    if wrong := [name for name, record in records.items() if "wrong" in record]:
+        sys.exit(f"wrong results: {', '.join(wrong)}")
+
+
+def race(kernel: ModuleType, workload: Workload, skipped_peers: re.Pattern[str]) -> dict[str, Any]:
+    """Time the peers, then the kernel. A result that misses the reference or any peer earns no speed-up."""
+    problem = workload.problem
+    peers, peer_outputs, failed_peers = {}, {}, {}
+    for peer in workload.peers:
+        if skipped_peers.search(peer.name) or not find_spec(peer.module.partition(".")[0]):
+            continue
+        try:
+            time, results = time_call(peer.bind(import_module(peer.module), problem), workload.use_graph)
+        except Exception as failure:  # a peer may not support this GPU or this torch, and fails in its own way
+            failed_peers[peer.name] = repr(failure)
+        else:
+            peers[peer.name], peer_outputs[peer.name] = {"us": time}, results[0].clone()
+
+    with recording_paths() as taken:
+        problem.call(kernel)
+    time, results = time_call(lambda: problem.call(kernel), workload.use_graph)
+    record: dict[str, Any] = {"us": time, "flops": workload.flops, "bytes": workload.bytes}
+    record |= {"path": "+".join(sorted(taken)), "peers": peers, "failed_peers": failed_peers}
+    try:
+        record["error_over_allowed"] = judge(kernel, problem, results)
+        for name, output in peer_outputs.items():
+            distance = ((results[0].float() - output.float()).norm() / output.float().norm()).item()
+            if not distance <= workload.most_distance:
+                raise ParityError(f"relative L2 distance {distance:.1e} from {name}")
+            peers[name]["distance"] = distance
+    except ParityError as failure:
+        return {**record, "wrong": str(failure)}
+    if peers:
+        record["speedup"] = min(peer["us"] for peer in peers.values()) / time
+    return record
+
+
+def describe(name: str, record: dict[str, Any]) -> str:
+    time = record["us"]
+    line = f"{name:<52} {record['path']:<9}{time:9.1f} us {record['flops'] / time / 1e6:4.0f} TFLOP/s"
+    line += f" {record['bytes'] / time / 1e3:5.0f} GB/s {record['floor_us'] / time:4.0%} of limit"
+    line += "".join(f"  {peer} {result['us']:.1f} us" for peer, result in record["peers"].items())
+    line += "".join(f"  {peer} FAILED {failure}" for peer, failure in record["failed_peers"].items())
+    if "wrong" in record:
+        return f"{line}  WRONG {record['wrong']}"
+    return line + (f"  {record['speedup']:.2f}x best peer" if "speedup" in record else "  no peer")

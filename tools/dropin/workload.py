@@ -1,0 +1,32 @@
+"""What `dropin bench` needs to know of one case."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+
+from torch import Tensor
+
+from .problem import Problem
+
+Call = Callable[[], list[Tensor]]
+
+
+@dataclass(frozen=True)
+class Peer:
+    """Another library's kernel. It is an optional install, and is run on the same inputs as ours."""
+
+    name: str
+    module: str
+    # Given the imported module, sets up and returns the call that is timed.
+    bind: Callable[[ModuleType, Problem], Call]
+
+
+@dataclass(frozen=True)
+class Workload:
+    problem: Problem
+    flops: float
+    bytes: float
+    peers: Sequence[Peer]
+    use_graph: bool = True
+    # The largest relative L2 distance between a peer's first output and ours at which their times are compared.
+    most_distance: float = 1e-2
