@@ -1,7 +1,6 @@
 import functools
 import os
-import tempfile
-from pathlib import Path
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -26,9 +25,9 @@ def pytest_configure(config):
         # An xdist worker inherits the controller's builds through the environment, and shares the cores.
         torch.set_num_threads(1)
     elif not config.option.namespace:
-        builds = tempfile.TemporaryDirectory(prefix="dropin-builds-")
-        config.add_cleanup(builds.cleanup)
-        loading.use_local_builds(Path(builds.name))
+        builds = ExitStack()
+        builds.enter_context(loading.local_builds())
+        config.add_cleanup(builds.close)
 
 
 def pytest_runtest_setup(item):
@@ -65,6 +64,13 @@ def device():
 @pytest.fixture(params=available_paths(DEVICE))
 def path(request):
     return request.param
+
+
+@pytest.fixture
+def compile_whole():
+    torch.compiler.reset()
+    # On a CPU, Inductor would need a C++ compiler and show nothing more about an opaque op.
+    return functools.partial(torch.compile, fullgraph=True, backend="inductor" if DEVICE == "cuda" else "aot_eager")
 
 
 @pytest.fixture(autouse=True)

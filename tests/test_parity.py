@@ -80,13 +80,10 @@ def test_graph_replay_follows_new_inputs(load_kernel, device, path, kernel_name,
 
 
 @each_case("TRACED")
-def test_compiles_to_one_graph(load_kernel, device, path, kernel_name, case_name, case):
+def test_compiles_to_one_graph(load_kernel, compile_whole, device, path, kernel_name, case_name, case):
     kernel = load_kernel(kernel_name)
     problem = make_problem(case_name, case, kernel, device)
-    function = getattr(kernel, problem.function)
-    torch.compiler.reset()
-    # On a CPU, Inductor would need a C++ compiler and show nothing more about an opaque op.
-    compiled = torch.compile(function, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    compiled = compile_whole(getattr(kernel, problem.function))
 
     with taking(path):
         results = compiled(**problem.arguments)

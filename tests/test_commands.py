@@ -1,0 +1,94 @@
+"""`dropin check` and `dropin bench`."""
+
+import json
+import re
+import sys
+from dataclasses import replace
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+import pytest
+import torch
+
+from dropin import bench, check
+from dropin.parity import ParityError
+from dropin.project import kernel_names
+from dropin.suites.flash_mla import benchmarks
+from dropin.workload import Peer
+
+from .harness.processes import output_of, run_python
+
+NO_PEER = re.compile("^$")
+
+
+@pytest.mark.host
+def test_check_prints_a_passing_row_for_every_kernel():
+    rows = [line.split() for line in output_of("-m", "dropin", "check").splitlines()[2:]]
+    assert sorted({row[0].partition("/")[0] for row in rows}) == kernel_names()
+    assert {row[-1] for row in rows} == {"ok"}
+
+
+@pytest.mark.host
+def test_check_fails_on_a_wrong_result(load_kernel, monkeypatch, capsys):
+    load_kernel("flash-mla")  # or later tests would be left with a module from the command's temporary build
+
+    def reject(*_):
+        raise ParityError("out: wrong")
+
+    monkeypatch.setattr(check, "judge", reject)
+    with pytest.raises(SystemExit, match="1 failed"):
+        check.check(re.compile("flash-mla/quantize"))
+    assert "FAILED out: wrong" in capsys.readouterr().out
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["check", "nothing-by-this-name"], "no case matches"), (["bench", "("], "not a regular expression")],
+)
+def test_bad_selection_is_explained(arguments, message):
+    process = run_python("-m", "dropin", *arguments)
+    assert process.returncode != 0
+    assert message in process.stderr and "Traceback" not in process.stderr
+
+
+@pytest.mark.gpu
+def test_bench_writes_json(tmp_path):
+    name = "flash-mla/sparse-b2-h128-d576-k2048"
+    output = output_of("-m", "dropin", "bench", name, "--skip", ".", "--json", tmp_path / "times.json")
+    record = json.loads((tmp_path / "times.json").read_text())["cases"][name]
+    assert record["us"] > 0 and record["error_over_allowed"] <= 1 and record["peers"] == {}
+    assert name in output
+
+
+@pytest.mark.parametrize(
+    ("make_workload", "shape"),
+    [
+        (benchmarks.prefill, {"head_dim": 576, "s_q": 2, "s_kv": 256}),
+        (benchmarks.decode, {"head_dim": 576, "batch": 1, "context": 256, "arbitrary_scales": True}),
+        (benchmarks.decode, {"head_dim": 512, "batch": 1, "context": 256, "extra_topk": 64}),
+    ],
+)
+def test_race_credits_only_results_that_agree(load_kernel, device, monkeypatch, make_workload, shape):
+    kernel = load_kernel("flash-mla")
+    torch.manual_seed(0)
+    with torch.device(device):
+        workload = make_workload(kernel, heads=64, topk=64, **shape)
+    times = iter([30.0, 10.0] * 2)
+    monkeypatch.setattr(bench, "time_call", lambda call, use_graph: (next(times), call()))
+    installed = ModuleType("installed_peer")
+    vars(installed).update({name: getattr(kernel, name) for name in kernel.__all__})
+    installed.__spec__ = ModuleSpec("installed_peer", None)
+    monkeypatch.setitem(sys.modules, "installed_peer", installed)
+    agreeing = replace(workload.peers[0], module="installed_peer")
+    absent = replace(agreeing, name="absent", module="absent_peer.kernels")
+    broken = replace(agreeing, name="broken", module="installed_peer.missing")
+    disagreeing = Peer("other", "installed_peer", lambda _, problem: lambda: [2 * problem.call(kernel)[0]])
+
+    record = bench.race(kernel, replace(workload, peers=[agreeing, absent, broken]), NO_PEER)
+    assert (record["speedup"], list(record["peers"]), list(record["failed_peers"])) == (3.0, ["FlashMLA"], ["broken"])
+    assert "3.00x best peer" in bench.describe("case", {"floor_us": 1.0, **record})
+
+    record = bench.race(kernel, replace(workload, peers=[disagreeing]), NO_PEER)
+    assert "speedup" not in record
+    assert "WRONG relative L2 distance" in bench.describe("case", {"floor_us": 1.0, **record})
