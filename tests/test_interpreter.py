@@ -75,3 +75,16 @@ def test_loops_take_run_time_bounds():
     result = torch.zeros(1, dtype=torch.int32)
     count_to[(1,)](torch.tensor([5], dtype=torch.int32), result)
     assert result.item() == 5
+
+
+@triton.jit
+def copy_if(source, destination, flag):
+    offsets = tl.arange(0, 4)
+    tl.store(destination + offsets, tl.load(source + offsets, (offsets < 3) & (tl.load(flag) > 0.0), 0.0))
+
+
+@pytest.mark.parametrize(("flag", "expected"), [(2.0, [1, 1, 1, 0]), (0.0, [0, 0, 0, 0])])
+def test_scalar_comparisons_broadcast_into_masks(flag, expected):
+    result = torch.empty(4)
+    copy_if[(1,)](torch.ones(4), result, torch.tensor([flag]))
+    assert result.tolist() == expected

@@ -1,6 +1,7 @@
 """Repairs to Triton's interpreter, without which kernels that use bfloat16 or e4m3 silently compute garbage.
 
 Triton 3.6 to 3.9 do arithmetic on bfloat16's raw bits, truncate when narrowing to it, and misconvert e4m3.
+They give a comparison the type of its operands, which Triton 3.9 then refuses in a broadcast mask.
 Under NumPy 2.4, Triton 3.6 also cannot loop to a bound known only at run time.
 """
 
@@ -42,10 +43,11 @@ def repair() -> None:
     patch_tensor = interpreter._patch_lang_tensor
 
     def widened_binary_op(builder: InterpreterBuilder, a: TensorHandle, b: TensorHandle, op: Any) -> TensorHandle:
-        if a.dtype.scalar != tl.bfloat16:
-            return binary_op(builder, a, b, op)
-        result = binary_op(builder, _widen(a), _widen(b), op)
-        return result if result.data.dtype == bool else _convert(result, tl.bfloat16)
+        is_bfloat16 = a.dtype.scalar == tl.bfloat16
+        result = binary_op(builder, _widen(a), _widen(b), op) if is_bfloat16 else binary_op(builder, a, b, op)
+        if result.data.dtype == bool:
+            return TensorHandle(result.data, tl.int1)
+        return _convert(result, tl.bfloat16) if is_bfloat16 else result
 
     def bfloat16_constant(_builder: InterpreterBuilder, value: float) -> TensorHandle:
         return _convert(TensorHandle(np.array([value], np.float32), tl.float32), tl.bfloat16)
