@@ -135,9 +135,9 @@ def _sparse_decode(
 ) -> tuple[Tensor, Tensor]:
     device = _runtime.describe_device(q.device)
     hopper_allowed = _runtime.hopper_allowed(device)
-    outputs = _allocate_outputs(q)
+    out, lse = _allocate_outputs(q)
     if q.numel() == 0:
-        return outputs
+        return out, lse
     scopes: tuple[KeyScope, ...] = (KeyScope(cache, indices, lengths),)
     if extra_cache is not None and extra_indices is not None:
         scopes += (KeyScope(extra_cache, extra_indices, extra_lengths),)
@@ -146,7 +146,7 @@ def _sparse_decode(
             from . import hopper
 
             if hopper.can_decode(q, scopes):
-                hopper.sparse_decode(q, scopes, scale, sink, *outputs, device.multiprocessors)
-                return outputs
-        portable.sparse_decode(q, scopes, scale, sink, *outputs, device)
-    return outputs
+                hopper.sparse_decode(q, scopes, scale, sink, out, lse, device.multiprocessors)
+                return out, lse
+        portable.sparse_decode(q, scopes, scale, sink, out, lse, device)
+    return out, lse

@@ -67,15 +67,17 @@ def _sparse_prefill(
 ) -> tuple[Tensor, Tensor, Tensor]:
     device = _runtime.describe_device(q.device)
     hopper_allowed = _runtime.hopper_allowed(device)
-    outputs = _allocate_outputs(q)
+    out, max_logits, lse = _allocate_outputs(q)
     if q.numel() == 0:
-        return outputs
+        return out, max_logits, lse
     with torch.cuda.device_of(q):
         if hopper_allowed:
             from . import hopper
 
             if hopper.can_prefill(q, kv, indices):
-                hopper.sparse_prefill(q, kv, indices, scale, sink, topk_length, *outputs, device.multiprocessors)
-                return outputs
-        portable.sparse_prefill(q, kv, indices, scale, sink, topk_length, *outputs, device)
-    return outputs
+                hopper.sparse_prefill(
+                    q, kv, indices, scale, sink, topk_length, out, max_logits, lse, device.multiprocessors
+                )
+                return out, max_logits, lse
+        portable.sparse_prefill(q, kv, indices, scale, sink, topk_length, out, max_logits, lse, device)
+    return out, max_logits, lse
