@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from . import _runtime, portable
 from ._ops import add_op_namespace_prefix, ops
 from ._runtime import check_number, check_tensor
+from .attention import attend
 from .formats import VALUE_DIM, cache_bytes, check_head_dim, check_value_dim
 from .metadata import FlashMLASchedMeta, check_reuse, record_use
 from .scope import KeyScope
@@ -133,20 +133,9 @@ def _sparse_decode(
     scale: float,
     sink: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    device = _runtime.describe_device(q.device)
-    hopper_allowed = _runtime.hopper_allowed(device)
     out, lse = _allocate_outputs(q)
-    if q.numel() == 0:
-        return out, lse
     scopes: tuple[KeyScope, ...] = (KeyScope(cache, indices, lengths),)
     if extra_cache is not None and extra_indices is not None:
         scopes += (KeyScope(extra_cache, extra_indices, extra_lengths),)
-    with torch.cuda.device_of(q):
-        if hopper_allowed:
-            from . import hopper
-
-            if hopper.can_decode(q, scopes):
-                hopper.sparse_decode(q, scopes, scale, sink, out, lse, device.multiprocessors)
-                return out, lse
-        portable.sparse_decode(q, scopes, scale, sink, out, lse, device)
+    attend(q, scopes, scale, sink, out, None, lse)
     return out, lse

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from . import _runtime, portable
 from ._ops import add_op_namespace_prefix, ops
 from ._runtime import check_number, check_tensor
+from .attention import attend
 from .formats import VALUE_DIM, check_head_dim, check_value_dim
+from .scope import KeyScope
 
 
 def flash_mla_sparse_fwd(
@@ -65,19 +66,7 @@ def _allocate_outputs(q: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
 def _sparse_prefill(
     q: Tensor, kv: Tensor, indices: Tensor, scale: float, sink: Tensor | None, topk_length: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    device = _runtime.describe_device(q.device)
-    hopper_allowed = _runtime.hopper_allowed(device)
-    out, max_logits, lse = _allocate_outputs(q)
-    if q.numel() == 0:
-        return out, max_logits, lse
-    with torch.cuda.device_of(q):
-        if hopper_allowed:
-            from . import hopper
-
-            if hopper.can_prefill(q, kv, indices):
-                hopper.sparse_prefill(
-                    q, kv, indices, scale, sink, topk_length, out, max_logits, lse, device.multiprocessors
-                )
-                return out, max_logits, lse
-        portable.sparse_prefill(q, kv, indices, scale, sink, topk_length, out, max_logits, lse, device)
-    return out, max_logits, lse
+    outputs = _allocate_outputs(q)
+    # kv's single head stands where a cache has its page size, so each key is a page of one.
+    attend(q.unsqueeze(1), (KeyScope(kv, indices, topk_length),), scale, sink, *outputs)
+    return outputs

@@ -1,4 +1,4 @@
-"""The keys that a decode step attends to in one cache."""
+"""The keys that a call attends to in one cache."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,6 @@ from torch import Tensor
 
 
 class KeyScope(NamedTuple):
-    cache: Tensor  # uint8 [blocks, page_size, 1, token_bytes]
+    cache: Tensor  # uint8 [blocks, page_size, 1, token_bytes], or prefill's [s_kv, 1, d]
     indices: Tensor  # int32 [b, s_q, topk]
     lengths: Tensor | None  # int32 [b]

@@ -1,4 +1,4 @@
-"""Launches of sparse attention. Prefill is decode with one token per request and an unquantised cache."""
+"""Launches of sparse attention."""
 
 import torch
 from torch import Tensor
@@ -6,31 +6,9 @@ from torch import Tensor
 from .._runtime import Device
 from ..formats import VALUE_DIM
 from ..scope import KeyScope
-from .attention_kernels import attend, merge_splits
+from .attention_kernels import attend_split, merge_splits
 from .records import is_word_aligned
 from .tiles import choose_splits, choose_tiles, converts_fp8, rows_per_program
-
-
-def sparse_prefill(
-    q: Tensor,
-    kv: Tensor,
-    indices: Tensor,
-    scale: float,
-    sink: Tensor | None,
-    topk_length: Tensor | None,
-    out: Tensor,
-    max_logits: Tensor,
-    lse: Tensor,
-    device: Device,
-) -> None:
-    # kv's single head stands where a cache has its page size, so each key is a page of one.
-    _launch(q.unsqueeze(1), (KeyScope(kv, indices, topk_length),), scale, sink, out, max_logits, lse, device)
-
-
-def sparse_decode(
-    q: Tensor, scopes: tuple[KeyScope, ...], scale: float, sink: Tensor | None, out: Tensor, lse: Tensor, device: Device
-) -> None:
-    _launch(q, scopes, scale, sink, out, None, lse, device)
 
 
 def _scope_arguments(scope: KeyScope, topk: int) -> tuple[Tensor | int, ...]:
@@ -43,7 +21,7 @@ def _scope_arguments(scope: KeyScope, topk: int) -> tuple[Tensor | int, ...]:
     )  # fmt: skip
 
 
-def _launch(
+def attend(
     q: Tensor,
     scopes: tuple[KeyScope, ...],
     scale: float,
@@ -68,7 +46,7 @@ def _launch(
         partial_stats = lse.new_empty((lse.numel(), splits, 2))
     results = (out, max_logits, lse, lse if sink is None else sink, int(sink is not None))
 
-    attend[(tile_count, splits)](
+    attend_split[(tile_count, splits)](
         q, *q.stride()[:3], s_q, heads, scale,
         *_scope_arguments(main, topk), *_scope_arguments(extra, extra_topk),
         partial_sums, partial_stats, *results,

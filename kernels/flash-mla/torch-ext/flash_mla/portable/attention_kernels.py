@@ -41,7 +41,7 @@ def _store_results(out, max_logits, lse, sink, has_sink, lines, head_ids, live, 
 
 
 @triton.jit(do_not_specialize=["s_q", *_SCOPE_VARIABLES, *(f"extra_{x}" for x in _SCOPE_VARIABLES), *_RESULT_VARIABLES])
-def attend(
+def attend_split(
     q, q_request_stride, q_token_stride, q_head_stride, s_q, heads, scale,
     cache, block_stride, page_size, capacity,
     indices, request_stride, token_stride, topk, lengths, has_lengths,

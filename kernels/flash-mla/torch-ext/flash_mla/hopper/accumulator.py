@@ -1,0 +1,130 @@
+"""The accumulator: two warpgroups that hold the output, and widen FP8 keys between its products."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language import constexpr, tensor
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+
+from .barriers import LOADED, RELEASED, SCORED, WIDENED, arrive, wait
+from .pipeline import (
+    KEYS,
+    NOTHING,
+    PLAIN,
+    QUERY,
+    STOP,
+    Pipeline,
+    barriers_address,
+    following,
+    preceding,
+    read_note,
+    slot_address,
+    weight_buffer,
+    weights_in,
+)
+from .results import Results, is_partial, store_output, store_partial
+from .widen import widen, widening_offsets
+
+# Products are 128 channels wide because ptxas refuses wider ones in a kernel that starts with 128 registers.
+OUTPUT = constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 128, 16]))
+HEADS = constexpr(gl.SliceLayout(1, OUTPUT.value))
+
+# A thread's 128 outputs alternate in pairs between its two heads. Gluon cannot branch per warp.
+_RESCALE = constexpr(
+    "{ .reg .pred same; setp.eq.f32 same, $256, 1.0; setp.eq.and.f32 same, $258, 1.0, same;\n"
+    "vote.sync.all.pred same, same, -1; @same bra.uni DONE;\n"
+    + "".join(f"mul.f32 ${i}, ${i}, ${256 + (i & 2)};\n" for i in range(128))
+    + "DONE: }"
+)
+_RESCALE_CONSTRAINTS = constexpr(",".join(["=f"] * 128 + [str(i) for i in range(128)] + ["f"] * 128))
+
+
+@gluon.jit
+def _rescale(out: tensor, factors: tensor) -> tensor:
+    """Multiply each head's output by its factor; a warp whose factors are all 1 skips the work."""
+    return gl.inline_asm_elementwise(_RESCALE, _RESCALE_CONSTRAINTS, [out, factors[:, None]], gl.float32, True, 128)
+
+
+@gluon.jit
+def _look_ahead(pipe: Pipeline, barriers: tensor, slot: tensor, phase: tensor, FORMAT: constexpr) -> gl.tuple:
+    """Wait for the next item or, with FP8, the one after; return its slot and its note."""
+    slot, phase = following(slot, phase) if FORMAT == PLAIN else preceding(slot, phase ^ 1)
+    wait(barriers, LOADED, slot, phase)
+    return slot, read_note(pipe, slot)
+
+
+@gluon.jit
+def _pass_on(barriers: tensor, slot: tensor, FORMAT: constexpr) -> None:
+    if FORMAT != PLAIN:
+        fence_async_shared()
+        arrive(barriers, WIDENED, slot)
+
+
+@gluon.jit
+def _prepare(
+    pipe: Pipeline,
+    barriers: tensor,
+    offsets: tensor,
+    next_note: tensor,
+    ahead: tensor,
+    ahead_note: tensor,
+    VARIANT: constexpr,
+) -> gl.tuple:
+    """Widen the item ahead, if it needs that; return the notes of the next two items."""
+    FORMAT: constexpr = VARIANT.format
+    if FORMAT == PLAIN:
+        return ahead_note, next_note
+    else:
+        if ahead_note >= KEYS:
+            widen(slot_address(pipe, ahead), offsets, FORMAT)
+        if not VARIANT.lazy:
+            _pass_on(barriers, ahead, FORMAT)
+        return next_note, ahead_note
+
+
+@gluon.jit
+def accumulate(pipe: Pipeline, results: Results, VARIANT: constexpr) -> None:
+    FORMAT: constexpr = VARIANT.format
+    barriers = barriers_address(pipe, VARIANT)
+    offsets = 0 if FORMAT == PLAIN else widening_offsets()
+    # Start as far before the first item as `_look_ahead` sees.
+    slot = 2 if FORMAT == PLAIN else 1
+    phase = 1
+    note, next_note = gl.to_tensor(NOTHING), gl.to_tensor(NOTHING)
+    while note != STOP:
+        # A query's slot is free once the scorer holds it and the previous output has passed through.
+        wait(barriers, SCORED, slot, phase)
+        arrive(barriers, RELEASED, slot, note == QUERY)
+        ahead, ahead_note = _look_ahead(pipe, barriers, slot, phase, FORMAT)
+        note, next_note = _prepare(pipe, barriers, offsets, next_note, ahead, ahead_note, VARIANT)
+        slot, phase = following(slot, phase)
+
+        if note >= KEYS:
+            out = gl.zeros([64, 512], gl.float32, OUTPUT)
+            target = 0
+            while note >= KEYS:
+                wait(barriers, SCORED, slot, phase)
+                buffer = weight_buffer(slot, phase)
+                out = _rescale(out, pipe.factors.index(buffer).load(HEADS))
+                if VARIANT.lazy == 2:
+                    _pass_on(barriers, following(slot, phase)[0], FORMAT)
+                pending = warpgroup_mma(weights_in(pipe, buffer), pipe.slots.index(slot), out, is_async=True)
+                if VARIANT.lazy == 1:
+                    _pass_on(barriers, following(slot, phase)[0], FORMAT)
+                ahead, ahead_note = _look_ahead(pipe, barriers, slot, phase, FORMAT)
+                out = warpgroup_mma_wait(0, deps=[pending])
+                arrive(barriers, RELEASED, slot)
+                target = note
+                note, next_note = _prepare(pipe, barriers, offsets, next_note, ahead, ahead_note, VARIANT)
+                slot, phase = following(slot, phase)
+            if VARIANT.lazy:
+                _pass_on(barriers, following(slot, phase)[0], FORMAT)
+
+            # The next item brings the normalisers, and lends its slot.
+            wait(barriers, SCORED, slot, phase)
+            out *= pipe.factors.index(weight_buffer(slot, phase)).load(HEADS)[:, None]
+            if VARIANT.splits and is_partial(target):
+                store_partial(results, target, out)
+            else:
+                store_output(results, target, out, slot_address(pipe, slot))
+        elif VARIANT.lazy:
+            _pass_on(barriers, following(slot, phase)[0], FORMAT)

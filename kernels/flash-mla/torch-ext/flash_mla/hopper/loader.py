@@ -1,0 +1,188 @@
+"""The loader: one warpgroup that walks the program's segments and gathers their items."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language import constexpr, tensor
+
+from .barriers import (
+    LOADED,
+    RELEASED,
+    ROPE_LOADED,
+    TAILS_LOADED,
+    TAILS_READ,
+    arrive,
+    arrive_after_copies,
+    barrier_at,
+    wait,
+)
+from .gather import Gate, Rows, copy_piece, copy_rows, finish_copies, hole_bits, loader_threads, prefetch_line, row_of
+from .pipeline import (
+    KEYS,
+    MODEL1,
+    PANEL_BYTES,
+    PLAIN,
+    QUERY,
+    STOP,
+    TAILS,
+    V32,
+    Pipeline,
+    barriers_address,
+    following,
+    panel_address,
+    preceding,
+    sliver_address,
+    slot_address,
+    weight_buffer,
+    write_note,
+)
+from .ptx import opaque
+from .schedule import Place, Schedule, record_split
+from .sources import Queries, count_blocks, key_rows, query_rows, read_indices, select
+from .widen import SCALES_PANEL
+
+
+class Cursor(NamedTuple):
+    """The next item's slot, and the item before it, whose RoPE channels are still to be copied if it has any."""
+
+    slot: tensor
+    phase: tensor
+    previous_note: tensor
+    previous_rows: Rows
+
+
+@gluon.jit
+def _afresh(thread: tensor, cursor: Cursor) -> tensor:
+    """Add a zero that seems to change with each item: addresses made ahead of the loops would spill."""
+    return thread + (opaque(cursor.slot) >> 2)
+
+
+@gluon.jit
+def _when_released(barriers: tensor, cursor: Cursor) -> Gate:
+    return Gate(barrier_at(barriers, RELEASED, cursor.slot), cursor.phase ^ 1)
+
+
+@gluon.jit
+def _load_previous_rope(pipe: Pipeline, barriers: tensor, thread: tensor, cursor: Cursor, FORMAT: constexpr) -> None:
+    """The item that last held the next slot also held the previous item's buffer of weights."""
+    slot, phase = preceding(cursor.slot, cursor.phase)
+    if cursor.previous_note >= KEYS:
+        buffer, gate = panel_address(pipe, weight_buffer(slot, phase)), _when_released(barriers, cursor)
+        copy_rows(thread, cursor.previous_rows, buffer, gate, 1024 if FORMAT == PLAIN else 528, 1)
+    if cursor.previous_note >= QUERY:  # a query has no use for its barrier, but the phases must keep step
+        arrive_after_copies(barriers, ROPE_LOADED, slot)
+
+
+@gluon.jit
+def _copy_fp8(thread: tensor, rows: Rows, to_scales: tensor, slot: tensor, gate: Gate, FORMAT: constexpr) -> None:
+    # MODEL1's last 64 channels are bf16 and go straight to their place.
+    copy_rows(thread, rows, slot, gate, 0, 4, 448 if FORMAT == MODEL1 else 0)
+    row = row_of(thread)
+    scales = slot + SCALES_PANEL * PANEL_BYTES + row * 128 + row % 8 * 16
+    copy_piece(rows, to_scales.to(gl.int64) * 8, scales, (thread & 16) == 0, 16 if FORMAT == V32 else 8)
+
+
+@gluon.jit
+def _load_item(
+    pipe: Pipeline,
+    barriers: tensor,
+    thread: tensor,
+    cursor: Cursor,
+    rows: Rows,
+    to_scales: tensor,
+    note: tensor,
+    KIND: constexpr,
+    VARIANT: constexpr,
+) -> Cursor:
+    FORMAT: constexpr = VARIANT.format
+    thread = _afresh(thread, cursor)
+    # RoPE is wanted sooner than the next item, unless that has yet to be widened.
+    ROPE_FIRST: constexpr = FORMAT == PLAIN or KIND != KEYS
+    if VARIANT.has_rope and ROPE_FIRST:
+        _load_previous_rope(pipe, barriers, thread, cursor, FORMAT)
+
+    slot, gate = slot_address(pipe, cursor.slot), _when_released(barriers, cursor)
+    if KIND == STOP:
+        wait(barriers, RELEASED, cursor.slot, cursor.phase ^ 1)
+    elif KIND == QUERY:
+        copy_rows(thread, rows, slot, gate, 0, 7 if VARIANT.has_rope else 6)
+    elif FORMAT == PLAIN:
+        copy_rows(thread, rows, slot, gate, 0, 8)
+    else:
+        _copy_fp8(thread, rows, to_scales, slot, gate, FORMAT)
+    arrive_after_copies(barriers, LOADED, cursor.slot)
+    if KIND == KEYS:
+        pipe.holes.index(cursor.slot).store(hole_bits(rows))
+    write_note(pipe, cursor.slot, note)
+    arrive(barriers, LOADED, cursor.slot)
+
+    if VARIANT.has_rope and not ROPE_FIRST:
+        _load_previous_rope(pipe, barriers, thread, cursor, FORMAT)
+    if VARIANT.has_rope and FORMAT == PLAIN and KIND == KEYS:
+        prefetch_line(rows, 1024)  # its RoPE will have no time for a trip beyond L2
+    next_slot, next_phase = following(cursor.slot, cursor.phase)
+    return Cursor(next_slot, next_phase, gl.to_tensor(note), rows)
+
+
+@gluon.jit
+def _load_tails(
+    pipe: Pipeline, barriers: tensor, thread: tensor, rows: Rows, phase: tensor, VARIANT: constexpr
+) -> None:
+    gate = Gate(barrier_at(barriers, TAILS_READ, 0), phase ^ 1)
+    copy_rows(thread, rows, panel_address(pipe, opaque(TAILS)), gate, 2 * (448 if VARIANT.has_rope else 384), 2)
+    if VARIANT.has_rope:
+        to = sliver_address(pipe) + row_of(thread) * 32 + ((thread ^ thread << 2) & 16)
+        copy_piece(rows, 2 * 432 + (thread & 16), to, True, 16)
+    arrive_after_copies(barriers, TAILS_LOADED, 0)
+
+
+@gluon.jit
+def load(
+    pipe: Pipeline, queries: Queries, scopes: gl.tuple, schedule: Schedule, place: Place, VARIANT: constexpr
+) -> None:
+    FORMAT: constexpr = VARIANT.format
+    barriers = barriers_address(pipe, VARIANT)
+    thread = loader_threads()
+    nowhere = Rows(scopes[0].cache.to(gl.int64), gl.zeros_like(thread).to(gl.uint32))
+    cursor = Cursor(gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(STOP), nowhere)
+    segment_phase = 0
+    query, first, stop = place
+    while (query < schedule.queries) & (stop > 0):
+        batch, token = query // queries.tokens, query % queries.tokens
+        selection = select(scopes, batch, token)
+        blocks = count_blocks(selection.kept)
+        index = read_indices(selection, _afresh(thread, cursor), first)
+        if VARIANT.splits:
+            last = gl.minimum(blocks, stop)
+            target = record_split(schedule, query, first, last, blocks)
+        else:
+            last = blocks
+            target = 2 * query
+        # Indices run two blocks ahead, and the first must not queue behind the query's copies.
+        rows, to_scales = key_rows(scopes, first >= selection.main_blocks, index, FORMAT)
+        index = read_indices(selection, _afresh(thread, cursor), first + 1)
+        heads = query_rows(queries, _afresh(thread, cursor), batch, token)
+        cursor = _load_item(pipe, barriers, thread, cursor, heads, 0, QUERY, QUERY, VARIANT)
+
+        for block in range(first, last):
+            note = gl.where(block == last - 1, target, KEYS)
+            cursor = _load_item(pipe, barriers, thread, cursor, rows, to_scales, note, KEYS, VARIANT)
+            if block == first:  # the tails wait for the previous segment's last scores; the keys need not
+                fresh = _afresh(thread, cursor)
+                _load_tails(pipe, barriers, fresh, query_rows(queries, fresh, batch, token), segment_phase, VARIANT)
+            rows, to_scales = key_rows(scopes, block + 1 >= selection.main_blocks, index, FORMAT)
+            index = read_indices(selection, _afresh(thread, cursor), block + 2)
+
+        segment_phase ^= 1
+        if VARIANT.splits:
+            query += 1
+            first = 0
+            stop -= blocks + schedule.overhead
+        else:
+            query += gl.num_programs(1)
+
+    # Widening runs two items ahead, so it looks one past the first STOP.
+    for _ in range(1 if FORMAT == PLAIN else 2):
+        cursor = _load_item(pipe, barriers, thread, cursor, nowhere, 0, STOP, STOP, VARIANT)
+    finish_copies()

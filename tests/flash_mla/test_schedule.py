@@ -1,0 +1,30 @@
+"""The Hopper path's division of work, which is a pure function and needs no GPU."""
+
+import random
+from importlib import import_module
+
+import pytest
+
+
+@pytest.fixture
+def make_plan(mla):
+    return import_module(f"{mla.__name__}.hopper.schedule").make_plan
+
+
+def test_shares_cover_every_block_on_the_workers_there_are(make_plan):
+    draw = random.Random(0)
+    for _ in range(3000):
+        queries, blocks, workers = int(2 ** draw.uniform(0, 12)), draw.randrange(300), draw.randint(1, 132)
+        plan = make_plan(queries, blocks, False, workers)
+        assert 1 <= plan.workers <= workers
+        if plan.splits:
+            cells = queries * (blocks + plan.overhead)
+            assert (plan.workers - 1) * plan.share < cells <= plan.workers * plan.share
+
+
+def test_no_batch_leaves_a_wave_nearly_empty(make_plan):
+    blocks, workers = 32, 66
+    for queries in range(1, 1025):
+        plan = make_plan(queries, blocks, False, workers)
+        busiest = plan.share if plan.splits else -(-queries // plan.workers) * blocks
+        assert busiest <= queries * (blocks + 1) / workers + 7, queries
