@@ -53,32 +53,23 @@ def _look_ahead(pipe: Pipeline, barriers: tensor, slot: tensor, phase: tensor, F
 
 
 @gluon.jit
-def _pass_on(barriers: tensor, slot: tensor, FORMAT: constexpr) -> None:
-    if FORMAT != PLAIN:
-        fence_async_shared()
-        arrive(barriers, WIDENED, slot)
+def _prepare(pipe: Pipeline, offsets: tensor, next_note: tensor, ahead: gl.tuple, FORMAT: constexpr) -> gl.tuple:
+    """Widen the item ahead, if it needs that; return the notes of the next two items."""
+    slot, note = ahead
+    if FORMAT == PLAIN:
+        return note, next_note
+    else:
+        if note >= KEYS:
+            widen(slot_address(pipe, slot), offsets, FORMAT)
+        return next_note, note
 
 
 @gluon.jit
-def _prepare(
-    pipe: Pipeline,
-    barriers: tensor,
-    offsets: tensor,
-    next_note: tensor,
-    ahead: tensor,
-    ahead_note: tensor,
-    VARIANT: constexpr,
-) -> gl.tuple:
-    """Widen the item ahead, if it needs that; return the notes of the next two items."""
-    FORMAT: constexpr = VARIANT.format
-    if FORMAT == PLAIN:
-        return ahead_note, next_note
-    else:
-        if ahead_note >= KEYS:
-            widen(slot_address(pipe, ahead), offsets, FORMAT)
-        if not VARIANT.lazy:
-            _pass_on(barriers, ahead, FORMAT)
-        return next_note, ahead_note
+def _pass_on_next(barriers: tensor, slot: tensor, phase: tensor, FORMAT: constexpr) -> None:
+    """Give the scorer the item after this one, which was widened last."""
+    if FORMAT != PLAIN:
+        fence_async_shared()
+        arrive(barriers, WIDENED, following(slot, phase)[0])
 
 
 @gluon.jit
@@ -94,8 +85,8 @@ def accumulate(pipe: Pipeline, results: Results, VARIANT: constexpr) -> None:
         # A query's slot is free once the scorer holds it and the previous output has passed through.
         wait(barriers, SCORED, slot, phase)
         arrive(barriers, RELEASED, slot, note == QUERY)
-        ahead, ahead_note = _look_ahead(pipe, barriers, slot, phase, FORMAT)
-        note, next_note = _prepare(pipe, barriers, offsets, next_note, ahead, ahead_note, VARIANT)
+        ahead = _look_ahead(pipe, barriers, slot, phase, FORMAT)
+        note, next_note = _prepare(pipe, offsets, next_note, ahead, FORMAT)
         slot, phase = following(slot, phase)
 
         if note >= KEYS:
@@ -105,19 +96,16 @@ def accumulate(pipe: Pipeline, results: Results, VARIANT: constexpr) -> None:
                 wait(barriers, SCORED, slot, phase)
                 buffer = weight_buffer(slot, phase)
                 out = _rescale(out, pipe.factors.index(buffer).load(HEADS))
-                if VARIANT.lazy == 2:
-                    _pass_on(barriers, following(slot, phase)[0], FORMAT)
                 pending = warpgroup_mma(weights_in(pipe, buffer), pipe.slots.index(slot), out, is_async=True)
-                if VARIANT.lazy == 1:
-                    _pass_on(barriers, following(slot, phase)[0], FORMAT)
-                ahead, ahead_note = _look_ahead(pipe, barriers, slot, phase, FORMAT)
+                # Only now, so that this product, which widening waits for, goes ahead of that item's scores.
+                _pass_on_next(barriers, slot, phase, FORMAT)
+                ahead = _look_ahead(pipe, barriers, slot, phase, FORMAT)
                 out = warpgroup_mma_wait(0, deps=[pending])
                 arrive(barriers, RELEASED, slot)
                 target = note
-                note, next_note = _prepare(pipe, barriers, offsets, next_note, ahead, ahead_note, VARIANT)
+                note, next_note = _prepare(pipe, offsets, next_note, ahead, FORMAT)
                 slot, phase = following(slot, phase)
-            if VARIANT.lazy:
-                _pass_on(barriers, following(slot, phase)[0], FORMAT)
+            _pass_on_next(barriers, slot, phase, FORMAT)
 
             # The next item brings the normalisers, and lends its slot.
             wait(barriers, SCORED, slot, phase)
@@ -126,5 +114,5 @@ def accumulate(pipe: Pipeline, results: Results, VARIANT: constexpr) -> None:
                 store_partial(results, target, out)
             else:
                 store_output(results, target, out, slot_address(pipe, slot))
-        elif VARIANT.lazy:
-            _pass_on(barriers, following(slot, phase)[0], FORMAT)
+        else:
+            _pass_on_next(barriers, slot, phase, FORMAT)

@@ -15,7 +15,6 @@ from .results import PARTIAL_SIZE
 from .schedule import make_plan
 from .sources import Scope
 
-KNOBS: dict = {}
 _NO_SCOPE = (None,) * len(Scope._fields)
 
 
@@ -65,8 +64,6 @@ def attend(
         has_lengths=any(scope.lengths is not None for scope in scopes),
         workers=max(device.multiprocessors // head_tiles, 1),
     )
-    knobs = dict(KNOBS)
-    plan = knobs.pop("plan", plan)
     key_format = PLAIN if max_logits is not None else V32 if dim == 576 else MODEL1
 
     # Another tensor stands in for each pointer that a call does not use, and is never accessed through it.
@@ -82,7 +79,7 @@ def attend(
         *_scope_arguments(scopes[0]), *(_scope_arguments(scopes[1]) if len(scopes) == 2 else _NO_SCOPE),
         scale, *sink_arguments, *outputs, partials,
         queries, plan.share, plan.overhead, merges,
-        Variant(key_format.value, dim == 576, plan.splits, **knobs),
+        Variant(key_format.value, dim == 576, plan.splits),
         num_warps=4, maxnreg=128, enable_fp_fusion=True,
     )  # fmt: skip
     if plan.splits:

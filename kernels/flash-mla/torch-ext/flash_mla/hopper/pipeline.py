@@ -45,8 +45,6 @@ class Variant(NamedTuple):
     format: int
     has_rope: bool  # keys have 64 channels beyond their value's 512
     splits: bool  # a segment may cover only part of a query's keys
-    late: int = 1
-    lazy: int = 0
 
 
 class Pipeline(NamedTuple):

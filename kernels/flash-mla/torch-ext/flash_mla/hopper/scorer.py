@@ -115,7 +115,7 @@ def score(pipe: Pipeline, results: Results, scale: tensor, VARIANT: constexpr) -
                 x = softmax.mask(x * early_scale, pipe.holes.index(slot))
             state, weights, rescale = softmax.advance(state, x, late_scale * LOG2E)
             weights_at, rescales_at = panel_address(pipe, buffer), factors_address(pipe, buffer, VARIANT)
-            softmax.store(state, weights.to(keys.dtype), rescale, offsets, weights_at, rescales_at, VARIANT.late)
+            softmax.store(weights.to(keys.dtype), rescale, offsets, weights_at, rescales_at)
             if not DEFERS:
                 arrive(barriers, SCORED, slot)
         if DEFERS:

@@ -77,12 +77,8 @@ def advance(state: Softmax, scores: tensor, scale: tensor) -> gl.tuple:
     weights = gl.exp2(scores * scale - base[:, None, :, None])
     sums = state.sums * rescale + gl.sum(gl.sum(weights, 3), 1)
     weights = gl.convert_layout(weights.reshape([64, 64]), SCORES, assert_trivial=True)
-    return Softmax(base, sums, gl.maximum(state.top, top)), weights, _per_head(rescale)
-
-
-@gluon.jit
-def _per_head(x: tensor) -> tensor:
-    return gl.convert_layout(shared_value(x, 1), HEADS, assert_trivial=True)
+    rescale = gl.convert_layout(shared_value(rescale, 1), HEADS, assert_trivial=True)
+    return Softmax(base, sums, gl.maximum(state.top, top)), weights, rescale
 
 
 # Shuffled for the same reason as in `ptx.pinned`.
@@ -100,34 +96,21 @@ def store_offsets() -> tensor:
 
 
 # Operands come 32 times, or 16 if 16 bits wide, and the third of each belongs to the thread's second
-# head: weights from $32, rescales from $48, addresses from $80, zeros from $112.
+# head: weights from $32, rescales from $48, addresses from $80.
 _STORE = constexpr(
-    "{ .reg .b32 at; st.shared.f32 [$82], $48; st.shared.f32 [$82 + 32], $50;"
-    "add.u32 at, $112, $114; add.u32 at, at, $80;"
+    "st.shared.f32 [$82], $48; st.shared.f32 [$82 + 32], $50;"
     + "".join(
-        f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [at + {2048 * i}], {{${n}, ${n + 1}, ${n + 2}, ${n + 3}}};"
+        f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$80 + {2048 * i}], {{${n}, ${n + 1}, ${n + 2}, ${n + 3}}};"
         for i, n in enumerate(range(32, 48, 4))
     )
-    + "}"
 )
-_STORE_CONSTRAINTS = constexpr(",".join(["=r"] * 32 + ["r"] * 16 + ["f"] * 32 + ["r"] * 64))
+_STORE_CONSTRAINTS = constexpr(",".join(["=r"] * 32 + ["r"] * 16 + ["f"] * 32 + ["r"] * 32))
 
 
 @gluon.jit
-def store(
-    state: Softmax,
-    weights: tensor,
-    rescale: tensor,
-    offsets: tensor,
-    weights_at: tensor,
-    rescales_at: tensor,
-    LATE: constexpr,
-) -> None:
+def store(weights: tensor, rescale: tensor, offsets: tensor, weights_at: tensor, rescales_at: tensor) -> None:
     """In PTX, since Gluon's stores would read the thread's number again and add barriers."""
     addresses = offsets + gl.where(gl.arange(0, 64, HEADS) % 16 < 8, weights_at, rescales_at)
-    # A sum's sign is a zero that is known only after the last exponential. A store issued before then
-    # would hold up the next use of its registers.
-    zeros = _per_head((state.sums.to(gl.uint32, bitcast=True) >> 31).to(gl.int32)) * LATE
-    operands = (weights, rescale[:, None], addresses[:, None], zeros[:, None])
+    operands = (weights, rescale[:, None], addresses[:, None])
     gl.inline_asm_elementwise(_STORE, _STORE_CONSTRAINTS, operands, gl.int32, False, 32)
     fence_async_shared()
