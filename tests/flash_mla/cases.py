@@ -4,6 +4,8 @@ The Hopper path is persistent, pipelined and shares keys among programs, so besi
 many key blocks a tile has, and how tiles fall across multiprocessors.
 """
 
+import re
+
 import torch
 
 from dropin.problem import Problem
@@ -39,7 +41,7 @@ PARITY = {
     "prefill-negative-scale": Prefill(4, 64, 576, 300, scale=-0.5),
     "prefill-sharp": Prefill(3, 64, 576, 400, scores="sharp"),
     "prefill-rising": Prefill(2, 64, 576, 640, scores="rising"),
-    "prefill-fp16": Prefill(4, 64, 576, 200, dtype=torch.float16),
+    **{f"prefill-fp16-k{k}-d{d}": Prefill(2, 64, d, k, dtype=torch.float16) for k in (200, 640) for d in DIMS},
     **{f"prefill-strided-d{d}": Prefill(4, 65, d, 100, strides="strided") for d in DIMS},
     "prefill-unaligned": Prefill(4, 3, 576, 100, strides="unaligned"),
     **{f"decode-h{h}-d{d}": Decode(2, 2, h, d, Scope(130)) for h, d in alternating(HEADS)},
@@ -153,19 +155,31 @@ TRACED = ["prefill-ragged-split", "decode-extra-ragged-d512", "decode-float8-cac
 
 
 def compiled_calls(kernel, path):
+    if path == "hopper":
+        # Every variant, whole and split: some fill shared memory to within a few bytes.
+        sizes = [(d, topk) for d in DIMS for topk in (64, 2048)]
+        cases = [Prefill(1, 64, d, topk, dtype=dtype) for d, topk in sizes for dtype in (torch.bfloat16, torch.float16)]
+        cases += [Decode(1, 1, 64, d, Scope(topk), extra) for d, topk in sizes for extra in (None, ragged(64))]
+        return [case.build(kernel) for case in cases]
     cases = [
         Prefill(1, 128, 576, 2048),
         Prefill(2, 16, 512, 64, lengths="ragged", sink=False, dtype=torch.float16),
         Decode(1, 2, 128, 576, Scope(2048)),
         Decode(2, 2, 64, 512, Scope(128, 256), ragged(512, 2)),
     ]
-    if path == "hopper":
-        cases += [Prefill(300, 64, 512, 512), Decode(2, 1, 16, 576, ragged(200), ragged(64), sink=False)]
-        return [case.build(kernel) for case in cases]
     cases += [Decode(2, 1, 16, 576, Scope(64, misalignment=1)), Quantize(1, 2, 512), Dequantize(1, 2, 576)]
     k, slots = torch.zeros(1, 1, 576, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int64)
     append = {"k_cache": kernel.allocate_k_cache(1, 2, 576), "k": k, "slots": slots}
     return [case.build(kernel) for case in cases] + [Problem("append_k_cache", append, {}, fast=False)]
+
+
+def check_binary(binary):
+    """Triton before 3.9 cannot give PTX a buffer's address, so the kernel works out where its buffers lie."""
+    if binary.name == "sparse_attention":
+        placed = {int(offset) for offset in re.findall(r"@global_smem, i\d+ (\d+)", binary.asm["llir"])}
+        slots, panels, sliver = 3 * 65536, 4 * 8192, 2048
+        has_sliver = binary.metadata.shared > slots + panels + sliver
+        assert {slots, slots + panels, slots + panels + has_sliver * sliver} <= placed, sorted(placed)
 
 
 def swept_calls(kernel):

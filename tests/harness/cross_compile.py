@@ -21,7 +21,7 @@ from .discovery import cases_of
 from .targets import TARGETS
 
 
-def pretend(kernel, target_name):
+def pretend(kernel, target_name, check_binary):
     """Return the list that each launch from now on appends a description of its binary to."""
     device = kernel._runtime.Device(*TARGETS[target_name])
     kernel._runtime.describe_device = lambda _: device
@@ -34,6 +34,7 @@ def pretend(kernel, target_name):
 
     def compile_only(function, *args, warmup, **kwargs):
         binary = run(function, *args, warmup=True, **kwargs)
+        check_binary(binary)
         launches.append(
             {
                 "name": binary.name,
@@ -52,7 +53,7 @@ def pretend(kernel, target_name):
 def main(kernel_name, target_name, path):
     torch.set_num_threads(1)
     kernel, cases = load(kernel_name), cases_of(kernel_name)
-    launches = pretend(kernel, target_name)
+    launches = pretend(kernel, target_name, getattr(cases, "check_binary", lambda _: None))
 
     def compile_all(problems):
         calls = []

@@ -5,7 +5,8 @@ GPU_PARITY      name -> case; too large for the interpreter
 REPLAYED        names from either, also replayed from a CUDA graph with new inputs
 TRACED          names from PARITY, also run under torch.compile
 compiled_calls  (kernel, path) -> problems that are compiled for every target
-swept_calls     (kernel) -> problems that differ only in batch and length, and so must share their binaries
+swept_calls     (kernel) -> problems that differ only in batch and length, and so may compile only a few variants
+check_binary    optional: (binary) -> None; asserts what the kernel assumes of each cross-compiled binary
 """
 
 from importlib import import_module

@@ -18,7 +18,7 @@ Strides = Literal["contiguous", "strided", "unaligned"]
 _MARGINS = {"strided": 8, "unaligned": 3}
 
 
-def prefill_problem(fast: bool | None = True, **arguments: Any) -> Problem:
+def prefill_problem(fast: bool = True, **arguments: Any) -> Problem:
     """A call of `flash_mla_sparse_fwd`, under the tolerances of FlashMLA's own tests."""
     dtype = arguments["q"].dtype
     statistic = Tolerance(torch.float32, 1e-6, 2.01 / 65536, 1e-7, may_be_infinite=True)
@@ -33,7 +33,7 @@ def prefill_problem(fast: bool | None = True, **arguments: Any) -> Problem:
     )
 
 
-def decode_problem(kernel: ModuleType, fast: bool | None = True, unit: float = 1.0, **arguments: Any) -> Problem:
+def decode_problem(kernel: ModuleType, fast: bool = True, unit: float = 1.0, **arguments: Any) -> Problem:
     """A sparse call of `flash_mla_with_kvcache`, under FlashMLA's tolerances for keys `unit` times its own."""
     fixed = {"block_table": None, "cache_seqlens": None, "head_dim_v": 512, "is_fp8_kvcache": True}
     out = Tolerance(torch.bfloat16, 1e-3 * unit, 2.01 / 128, 5e-6)
@@ -88,7 +88,7 @@ class Prefill:
         lengths = make_lengths(self.lengths, self.s_q, self.topk)
         indices, used = make_indices((self.s_q, 1, self.topk), self.s_kv, lengths, self.invalid, rising)
         return prefill_problem(
-            fast=None if self.one_query or 0 in (self.topk, self.s_kv) else self.strides != "unaligned",
+            fast=self.strides != "unaligned",
             q=_with_strides(q, self.strides).expand(self.s_q, -1, -1),
             kv=_with_strides(make_kv(used, self.head_dim, self.dtype, rising), self.strides),
             indices=_with_strides(indices, self.strides),
@@ -138,7 +138,7 @@ class Decode:
         aligned = self.strides != "unaligned" and not any(scope.misalignment for scope in scopes)
         return decode_problem(
             kernel,
-            fast=None if any(0 in (scope.topk, scope.tokens) for scope in scopes) else aligned,
+            fast=aligned,
             unit=self.unit,
             q=_with_strides(q.mul_(1 / self.unit), self.strides),
             softmax_scale=self.scale,

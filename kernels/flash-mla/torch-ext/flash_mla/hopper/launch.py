@@ -34,7 +34,8 @@ def can_attend(q: Tensor, scopes: Sequence[KeyScope]) -> bool:
     """Rows are copied 16 bytes at a time, from 32-bit offsets in that unit."""
     if not _is_aligned(q, 3) or _span(q, 2) >= 2**35:
         return False
-    return all(_is_aligned(scope.cache, 1) and _span(scope.cache, 0) < 2**36 for scope in scopes)
+    # MODEL1's scales lie up to a page beyond their row, counted in 8 bytes.
+    return all(_is_aligned(cache, 1) and _span(cache, 0) < 2**36 and cache.shape[1] < 2**25 for cache, *_ in scopes)
 
 
 def _scope_arguments(scope: KeyScope) -> tuple[Tensor | int, ...]:

@@ -1,9 +1,10 @@
-"""The Hopper path's division of work, which is a pure function and needs no GPU."""
+"""The Hopper path's launch choices, which are pure functions and need no GPU."""
 
 import random
 from importlib import import_module
 
 import pytest
+import torch
 
 
 @pytest.fixture
@@ -28,3 +29,12 @@ def test_no_batch_leaves_a_wave_nearly_empty(make_plan):
         plan = make_plan(queries, blocks, False, workers)
         busiest = plan.share if plan.splits else -(-queries // plan.workers) * blocks
         assert busiest <= queries * (blocks + 1) / workers + 7, queries
+
+
+@pytest.mark.parametrize(
+    ("pages", "page_size", "taken"), [(1 << 20, 64, True), (1 << 21, 64, False), (1, 1 << 24, True), (1, 1 << 26, False)]
+)
+def test_caches_beyond_32_bit_offsets_are_left_to_the_portable_path(mla, pages, page_size, taken):
+    q = torch.empty(1, 1, 64, 512, dtype=torch.bfloat16, device="meta")
+    cache = torch.empty(pages, page_size, 1, 584, dtype=torch.uint8, device="meta")
+    assert import_module(f"{mla.__name__}.hopper").can_attend(q, [(cache, None, None)]) == taken
