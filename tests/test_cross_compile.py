@@ -6,6 +6,7 @@ from collections import defaultdict
 
 import pytest
 
+from dropin.paths import SHARED
 from dropin.project import ROOT, kernel_names, python_name
 
 from .harness.processes import output_of
@@ -32,7 +33,8 @@ def test_compiles(kernel_name, target, wanted_path, tmp_path):
     assert report["compiled"]
     *_, shared_memory = TARGETS[target]
     for call in report["compiled"] + report.get("swept", []):
-        assert {launch["path"] for launch in call["launches"]} == {wanted_path if call["fast"] else "portable"}, call
+        paths = {launch["path"] for launch in call["launches"]} - {SHARED}
+        assert paths == {wanted_path if call["fast"] else "portable"}, call
         for launch in call["launches"]:
             assert launch["shared_memory"] <= shared_memory, call
             assert launch["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, call

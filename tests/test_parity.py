@@ -43,7 +43,8 @@ def assert_same_bits(results, expected):
 def test_matches_reference(load_kernel, device, path, kernel_name, case_name, case):
     kernel = load_kernel(kernel_name)
     problem = make_problem(case_name, case, kernel, device)
-    inputs = [tensor for tensor in problem.tensors().values() if tensor.nbytes <= LARGEST_COPIED_INPUT_BYTES]
+    inputs = [tensor for name, tensor in problem.tensors().items() if name not in problem.scratch]
+    inputs = [tensor for tensor in inputs if tensor.nbytes <= LARGEST_COPIED_INPUT_BYTES]
     originals = [tensor.clone() for tensor in inputs]
 
     results = (run_within_scratch if device == "cuda" else run)(kernel, problem, path)
@@ -86,6 +87,6 @@ def test_compiles_to_one_graph(load_kernel, compile_whole, device, path, kernel_
     compiled = compile_whole(getattr(kernel, problem.function))
 
     with taking(path):
-        results = compiled(**problem.arguments)
+        results = problem.call_function(compiled)
 
-    assert_same_bits([results] if isinstance(results, torch.Tensor) else results, run(kernel, problem, path))
+    assert_same_bits(results, run(kernel, problem, path))

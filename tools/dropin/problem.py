@@ -1,7 +1,7 @@
 """One call of a kernel's public function: making its inputs, running it and judging its results."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -29,10 +29,28 @@ class Problem:
     row_arguments: Sequence[str] = field(default=())
     # Whether a fast path, where there is one, must take this call (True), must not (False), or may (None).
     fast: bool | None = True
+    # The arguments that the call may leave anything in.
+    scratch: Sequence[str] = field(default=())
+    # Whether the outputs are arguments, which the call fills. Those in `arguments` then only give their layout.
+    in_place: bool = False
+    # What the reference takes instead, such as a torch function for a Triton one.
+    reference_arguments: dict[str, Any] = field(default_factory=dict)
 
     def call(self, api: Any, **overrides: Any) -> list[Tensor]:
-        results = getattr(api, self.function)(**{**self.arguments, **overrides})
-        return [results] if isinstance(results, Tensor) else list(results)
+        return self.call_function(getattr(api, self.function), **overrides)
+
+    def call_function(self, function: Callable[..., Any], **overrides: Any) -> list[Tensor]:
+        arguments = {**self.arguments, **overrides}
+        if not self.in_place:
+            results = function(**arguments)
+            return [results] if isinstance(results, Tensor) else list(results)
+        # Fresh outputs, so that no call can pass on an earlier one's result. A reference's are in its precision.
+        layouts, dtype = {name: arguments[name] for name in self.outputs}, overrides.get("precision")
+        outputs = {
+            name: like.new_empty_strided(like.shape, like.stride(), dtype=dtype) for name, like in layouts.items()
+        }
+        function(**arguments | outputs)
+        return list(outputs.values())
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in self.arguments.items() if isinstance(value, Tensor)}
@@ -71,6 +89,7 @@ def judge(kernel: ModuleType, problem: Problem, results: Sequence[Tensor]) -> fl
         for (name, tolerance), result in zip(problem.outputs.items(), results, strict=True):
             _require_numbers(name, result, tolerance is not None and tolerance.may_be_infinite)
 
+    sample |= problem.reference_arguments
     if problem.precision is None:
         exact = rough = problem.call(kernel.reference, **sample)
     else:
