@@ -1,0 +1,12 @@
+{
+  description = "Split-K and Lean decode attention with SGLang's interface";
+
+  inputs.kernel-builder.url = "github:huggingface/kernels";
+
+  outputs =
+    { self, kernel-builder }:
+    kernel-builder.lib.genKernelFlakeOutputs {
+      inherit self;
+      path = ./.;
+    };
+}

@@ -1,0 +1,195 @@
+"""The same computations in plain torch, sharing no code with the kernels. They check nothing and use no scratch.
+
+Every step's result is rounded to `precision`. A `score_mod` here is a torch function with the parameters of this
+module's `relative_bias_score_mod`.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+ScoreMod = Callable[[Tensor, int, Tensor, int, Tensor], Tensor]
+
+
+def relative_bias_score_mod(scores: Tensor, q_pos: int, kv_pos: Tensor, q_idx: int, aux: Tensor) -> Tensor:
+    """New scores [heads, tokens] for request `q_idx`, whose tokens are at `kv_pos`."""
+    distances = q_pos - kv_pos
+    near = (distances >= 0) & (distances < aux.shape[2])
+    biased = scores.clone()
+    biased[:, near] += aux[q_idx][:, distances[near]].to(scores.dtype)
+    return biased
+
+
+def decode_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    kv_indptr: Tensor,
+    kv_indices: Tensor,
+    *,
+    sm_scale: float | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+    logit_cap: float = 0.0,
+    sinks: Tensor | None = None,
+    xai_temperature_len: int = -1,
+    score_mod: ScoreMod | None = None,
+    aux_tensors: Sequence[Tensor] | None = None,
+    batch_invariant: bool = False,
+    out_dtype: torch.dtype | None = None,
+    return_lse: bool = False,
+    precision: torch.dtype = torch.float64,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """The results are in `precision`, whatever `out_dtype` is."""
+    batch, heads, head_size = q.shape
+    _, kv_heads, value_size = v_cache.shape
+    scale = (head_size**-0.5 if sm_scale is None else sm_scale) * k_scale
+    # Products are summed in float32 at least, as a GPU's matmul does, so that scaled FP8 cannot overflow float16.
+    wide = torch.promote_types(precision, torch.float32)
+    sink = q.new_full((heads,), -math.inf, dtype=precision) if sinks is None else sinks.to(precision)
+    out, lse = q.new_zeros((batch, heads, value_size), dtype=precision), sink.repeat(batch, 1)
+    bounds = kv_indptr.tolist()
+    for request in range(batch):
+        slots = kv_indices[bounds[request] : bounds[request + 1]].long()
+        last = len(slots) - 1
+        if last < 0:
+            continue
+        queries = q[request].to(wide).unflatten(0, (kv_heads, -1))
+        scores = (queries @ _gather(k_cache, slots, wide).mT * scale).flatten(0, 1).to(precision)
+        if logit_cap > 0:
+            scores = logit_cap * torch.tanh(scores / logit_cap)
+        if 0 < xai_temperature_len < last:
+            scores = scores * (math.log2(last) / math.log2(xai_temperature_len))
+        if score_mod is not None and aux_tensors is not None:
+            scores = score_mod(scores, last, torch.arange(len(slots), device=q.device), request, aux_tensors[0])
+        weights, lse[request] = _softmax(torch.cat([scores, sink[:, None]], 1), 1)
+        weights = weights[:, :-1].to(wide).unflatten(0, (kv_heads, -1))
+        out[request] = (weights @ _gather(v_cache, slots, wide) * v_scale).flatten(0, 1)
+    return (out, lse) if return_lse else out
+
+
+def merge_attention_states(
+    outputs: Tensor, lses: Tensor, *, precision: torch.dtype = torch.float64
+) -> tuple[Tensor, Tensor]:
+    weights, lse = _softmax(lses.to(torch.promote_types(precision, torch.float32)), 0)
+    present = outputs.to(precision).where(lses[..., None] != -math.inf, 0)
+    return (weights[..., None].to(precision) * present).sum(0), lse
+
+
+def decode_attention_fwd(
+    q: Tensor,
+    k_buffer: Tensor,
+    v_buffer: Tensor,
+    o: Tensor,
+    kv_indptr: Tensor,
+    kv_indices: Tensor,
+    attn_logits: Tensor,
+    attn_lse: Tensor,
+    num_kv_splits: Tensor,
+    max_kv_splits: int,
+    sm_scale: float,
+    k_scale: float,
+    v_scale: float,
+    logit_cap: float = 0.0,
+    sinks: Tensor | None = None,
+    xai_temperature_len: int = -1,
+    has_mla: bool = False,
+    use_pdl: bool = False,
+    page_size: int = 1,
+    score_mod: ScoreMod | None = None,
+    aux_tensors: Sequence[Tensor] | None = None,
+    enable_lean: bool | None = None,
+    lean_Mp: Tensor | None = None,
+    lean_Lp: Tensor | None = None,
+    lean_Op: Tensor | None = None,
+    lean_locks: Tensor | None = None,
+    uneven_batch: Tensor | None = None,
+    *,
+    precision: torch.dtype = torch.float64,
+) -> None:
+    is_lean = enable_lean and lean_locks is not None
+    if has_mla and (is_lean or q.shape[1] != k_buffer.shape[1]):
+        v_buffer = k_buffer[..., : v_buffer.shape[2]]
+    result, _ = decode_attention(
+        q, k_buffer, v_buffer, kv_indptr, kv_indices, sm_scale=sm_scale, k_scale=k_scale, v_scale=v_scale,
+        logit_cap=logit_cap, sinks=sinks, xai_temperature_len=xai_temperature_len, score_mod=score_mod,
+        aux_tensors=aux_tensors, return_lse=True, precision=precision,
+    )  # fmt: skip
+    o.copy_(result)
+
+
+def decode_attention_fwd_grouped(
+    q: Tensor,
+    k_buffer: Tensor,
+    v_buffer: Tensor,
+    o: Tensor,
+    kv_indptr: Tensor,
+    kv_indices: Tensor,
+    attn_logits: Tensor,
+    attn_lse: Tensor,
+    num_kv_splits: Tensor,
+    max_kv_splits: int,
+    sm_scale_withk: float,
+    v_scale: float,
+    logit_cap: float = 0.0,
+    sinks: Tensor | None = None,
+    xai_temperature_len: int = -1,
+    has_mla: bool = False,
+    use_pdl: bool = False,
+    page_size: int = 1,
+    score_mod: ScoreMod | None = None,
+    aux_tensors: Sequence[Tensor] | None = None,
+    uneven_batch: Tensor | None = None,
+    *,
+    precision: torch.dtype = torch.float64,
+) -> None:
+    values = k_buffer[..., : v_buffer.shape[2]] if has_mla else v_buffer
+    decode_attention_fwd(
+        q, k_buffer, values, o, kv_indptr, kv_indices, attn_logits, attn_lse, num_kv_splits, max_kv_splits,
+        sm_scale_withk, 1.0, v_scale, logit_cap, sinks, xai_temperature_len,
+        score_mod=score_mod, aux_tensors=aux_tensors, precision=precision,
+    )  # fmt: skip
+
+
+def decode_attention_fwd_normal(
+    q: Tensor,
+    k_buffer: Tensor,
+    v_buffer: Tensor,
+    o: Tensor,
+    kv_indptr: Tensor,
+    kv_indices: Tensor,
+    attn_logits: Tensor,
+    attn_lse: Tensor,
+    num_kv_splits: Tensor,
+    max_kv_splits: int,
+    sm_scale_withk: float,
+    v_scale: float,
+    logit_cap: float = 0.0,
+    sinks: Tensor | None = None,
+    xai_temperature_len: int = -1,
+    page_size: int = 1,
+    score_mod: ScoreMod | None = None,
+    aux_tensors: Sequence[Tensor] | None = None,
+    uneven_batch: Tensor | None = None,
+    *,
+    precision: torch.dtype = torch.float64,
+) -> None:
+    decode_attention_fwd_grouped(
+        q, k_buffer, v_buffer, o, kv_indptr, kv_indices, attn_logits, attn_lse, num_kv_splits, max_kv_splits,
+        sm_scale_withk, v_scale, logit_cap, sinks, xai_temperature_len,
+        score_mod=score_mod, aux_tensors=aux_tensors, precision=precision,
+    )  # fmt: skip
+
+
+def _gather(cache: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:
+    """[kv_heads, tokens, channels]. FP8 goes as bytes, which every build of torch can index."""
+    rows = cache.view(torch.uint8)[slots].view(cache.dtype) if cache.element_size() == 1 else cache[slots]
+    return rows.to(dtype).transpose(0, 1)
+
+
+def _softmax(scores: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """The weights, which are zero where every score is -inf, and the log-sum-exp."""
+    lse = scores.logsumexp(dim, keepdim=True)
+    return scores.softmax(dim).where(~lse.isinf(), 0), lse.squeeze(dim)

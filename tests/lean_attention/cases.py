@@ -1,0 +1,142 @@
+"""lean-attention's cases for the shared tests.
+
+Lean's programs cut the batch wherever an even share ends, and on Hopper they prefetch across requests. So beside the
+usual edges these vary how requests fall across programs. Most share one dtype and head size, and so their binaries.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from dropin.suites.lean_attention.cases import Attention, Merge
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+E4M3, E5M2, E4M3FNUZ = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz
+
+GROUPS = ((2, 2), (8, 2), (14, 2), (8, 1), (18, 2), (16, 1), (24, 1), (48, 2))
+FP8_PAIRS = {
+    "e4m3-bf16": {"kv_dtype": E4M3},
+    "e4m3-fp16": {"kv_dtype": E4M3, "dtype": FP16},
+    "e5m2-bf16": {"kv_dtype": E5M2},
+    "e5m2-fp16": {"kv_dtype": E5M2, "dtype": FP16},
+}
+SCORE_OPTIONS = {"logit_cap": 2.0, "sinks": FP32, "temperature_len": 16}
+MLA = {"heads": 16, "kv_heads": 1, "head_size": 576, "value_size": 512, "layout": "mla"}
+
+FEW = (300, 0, 17)
+lean = partial(Attention, "lean", lengths=FEW, programs=5)
+split = partial(Attention, "split", lengths=FEW, splits=2)
+simple = partial(Attention, "simple", lengths=FEW)
+
+
+def on_both(name, **options):
+    return {f"lean-{name}": lean(**options), f"split-{name}": split(**options)}
+
+
+PARITY = {
+    **{f"lean-h{h}/{kv}": lean(heads=h, kv_heads=kv, lengths=(300, 5)) for h, kv in GROUPS},
+    **{f"split-h{h}/{kv}": split(heads=h, kv_heads=kv, lengths=(70,)) for h, kv in ((2, 2), (14, 2), (48, 2))},
+    **{f"lean-p{p}": lean(programs=p, lengths=(1, 600, 0, 33)) for p in (1, 3, 11)},
+    **{f"lean-{name}": lean(**pair) for name, pair in FP8_PAIRS.items()},
+    "split-e4m3-fp16": split(**FP8_PAIRS["e4m3-fp16"]),
+    "lean-e4m3fnuz": lean(kv_dtype=E4M3FNUZ),
+    "lean-fp8-huge-queries": lean(kv_dtype=E4M3, query_unit=2.0**60),
+    "lean-fp8-tiny-queries": lean(kv_dtype=E4M3, query_unit=2.0**-60),
+    **on_both("all-empty", lengths=(0, 0)),
+    **on_both("score-options", **SCORE_OPTIONS),
+    **on_both("bias-after-score-options", bias_reach=40, **SCORE_OPTIONS),
+    **on_both("mla", has_mla=True, lengths=(70, 3), **MLA),
+    **on_both("fp32-d13", dtype=FP32, head_size=13),
+    **on_both("unaligned-d80-v48", head_size=80, value_size=48, layout="unaligned"),
+    **on_both("rising", scores="rising", lengths=(700,)),
+    "lean-d64-int64-fp32-out": lean(head_size=64, index_dtype=torch.int64, out_dtype=FP32),
+    "lean-strided-pages": lean(layout="strided", page_size=16),
+    "lean-sharp": lean(scores="sharp"),
+    "lean-zero-scale": lean(scale=0.0),
+    "lean-negative-scale": lean(scale=-0.1),
+    "split-more-splits-than-chunks": split(splits=7, varying=True, layout="strided", page_size=64),
+    "grouped-mha": Attention("grouped", (70,), heads=2),
+    "grouped-mla-own-values": Attention("grouped", (70,), 4, 1, 288, 256),
+    "normal-gqa": Attention("normal", (70,), **SCORE_OPTIONS),
+    "simple-score-options": simple(**SCORE_OPTIONS),
+    "simple-e4m3": simple(kv_dtype=E4M3),
+    "simple-mla": simple(lengths=(70, 0), **MLA),
+    "invariant": Attention("invariant", (70, 0), heads=4, kv_heads=1),
+    "invariant-score-options": Attention("invariant", (70, 0), heads=4, kv_heads=1, **SCORE_OPTIONS),
+    "merge": Merge(3, 2, 4, 128),
+    "merge-one-shard": Merge(1, 2, 4, 128),
+    "merge-fp32-d13": Merge(9, 2, 4, 13, FP32),
+}
+
+_RAGGED = (0, 20000, 1, 0, 0, 255, 256, 257, 511, 512, 513, 3000, 31, 1025, 0)
+_BATCHES = {
+    "tiny": tuple(n * n % 7 for n in range(700)),
+    "short": tuple(n * 37 % 600 * (n % 5 > 0) for n in range(200)),
+    "one-huge": (*range(40), 100_000, *range(40)),
+    "mostly-empty": (*[0] * 1100, 5000, *[0] * 1100, 1, 0),
+    "one-token": (1,),
+}
+full_lean = partial(Attention, "lean", lengths=_RAGGED)
+
+_SCHEDULES = {
+    **{f"lean-{name}": full_lean(lengths=lengths) for name, lengths in _BATCHES.items()},
+    **{f"lean-{name}-e4m3": full_lean(lengths=lengths, kv_dtype=E4M3) for name, lengths in _BATCHES.items()},
+    **{f"split-{name}": split(lengths=lengths, splits=8) for name, lengths in _BATCHES.items()},
+    **{f"lean-ragged-h{h}/{kv}": full_lean(heads=h, kv_heads=kv) for h, kv in GROUPS},
+    **{f"lean-ragged-p{p}": full_lean(heads=32, kv_heads=8, programs=p) for p in (1, 3, 8, 61, 1000)},
+    **{f"lean-ragged-{name}": full_lean(**pair) for name, pair in FP8_PAIRS.items()},
+    "lean-short-p3-h48/2": full_lean(lengths=_BATCHES["short"], heads=48, programs=3),
+    "lean-ragged-d64": full_lean(head_size=64, index_dtype=torch.int64, out_dtype=FP32),
+    "lean-ragged-score-options": full_lean(**SCORE_OPTIONS),
+    "lean-ragged-rising": full_lean(scores="rising", programs=7),
+    "lean-ragged-mla": full_lean(has_mla=True, **MLA | {"heads": 128}),
+    "lean-d1024": full_lean(lengths=FEW, head_size=1024),
+    "split-792": split(lengths=_RAGGED, splits=792),
+    "lean-varying": full_lean(varying=True),
+    "split-varying": split(lengths=_RAGGED, splits=16, varying=True),
+    "simple-varying-e4m3": simple(lengths=_RAGGED, kv_dtype=E4M3, varying=True),
+    "invariant-varying": Attention("invariant", _RAGGED, varying=True),
+    "merge-many": Merge(8, 300, 32, 128),
+}
+
+# A quarter of these pools lies past 2^31 elements.
+_HUGE_POOL = {"lengths": (3000, 70), "layout": "interleaved", "spare_slots": 5_600_000}
+_LIMITS = {
+    **on_both("pool-past-2^31", **_HUGE_POOL),
+    "lean-fp8-pool-past-2^31": lean(kv_dtype=E4M3, **_HUGE_POOL),
+}
+
+# The shapes of SGLang's own test of Lean, which holds split-K to be right.
+_UPSTREAM_MODELS = {"qwen": (28, 4), "llama": (32, 8)}
+_UPSTREAM = {
+    f"{route}-{model}-{name}": Attention(route, lengths, *heads, dtype=FP16, splits=8, **options)
+    for route in ("lean", "split")
+    for model, heads in _UPSTREAM_MODELS.items()
+    for name, lengths, options in (
+        *((f"b{b}-{s}", (s,) * b, {}) for b in (1, 8) for s in (8192, 32768)),
+        *((f"b{b}-{s}-e4m3", (s,) * b, {"kv_dtype": E4M3}) for b in (1, 8) for s in (8192, 32768)),
+        *((f"page{page}", (8192, 8192), {"page_size": page}) for page in (16, 64)),
+    )
+}
+
+GPU_PARITY = _SCHEDULES | _LIMITS | _UPSTREAM
+
+REPLAYED = ["lean-varying", "split-varying", "simple-varying-e4m3", "invariant-varying", "merge-many"]
+
+TRACED = ["lean-e4m3-bf16", "split-bias-after-score-options", "simple-mla", "merge"]
+
+
+def compiled_calls(kernel, path):
+    cases = [lean(), lean(kv_dtype=E4M3, **SCORE_OPTIONS)]
+    if path == "hopper":
+        cases += [lean(heads=32, head_size=64, dtype=FP16, kv_dtype=E5M2, index_dtype=torch.int64)]
+    else:
+        cases += [Attention("invariant", FEW, bias_reach=8, **MLA), Merge(2, 2, 4, 128)]
+    return [case.build(kernel) for case in cases]
+
+
+def swept_calls(kernel):
+    for lengths in ((1,), (16, 4096), (5,) * 16, (64,) * 67):
+        for case in (lean(), split()):
+            yield replace(case, lengths=lengths).build(kernel)

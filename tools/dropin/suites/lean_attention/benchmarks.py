@@ -1,0 +1,85 @@
+"""The cases of `dropin bench`: heads of 128 channels, over a full pool whose slots are in random order."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from types import ModuleType
+
+import torch
+
+from ...problem import Problem
+from ...workload import Call, Peer, Workload
+from .cases import forward_problem
+from .inputs import lean_buffers, split_k_buffers
+
+_HEAD_SIZE = 128
+_SPLITS = (8, 64)
+_SGLANG = "sglang.kernels.ops.attention.decode_attention"
+_FLASHINFER_WORKSPACE_BYTES = 256 << 20
+_RAGGED = [131072, 32768, *range(512, 3400, 97)]
+
+
+def _bind_sglang(splits: int, peer: ModuleType, problem: Problem) -> Call:
+    q = problem.arguments["q"]
+    arguments = {name: value for name, value in problem.arguments.items() if "lean" not in name}
+    with q.device:
+        return partial(replace(problem, arguments=arguments | split_k_buffers(q.shape, splits)).call, peer)
+
+
+def _bind_flashinfer(peer: ModuleType, problem: Problem) -> Call:
+    """Its planning runs on the host, before the timed call."""
+    q, k, v, indptr, indices = (problem.arguments[n] for n in ("q", "k_buffer", "v_buffer", "kv_indptr", "kv_indices"))
+    workspace = q.new_zeros(_FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8)
+    wrapper = peer.BatchDecodeWithPagedKVCacheWrapper(workspace, use_tensor_cores=True, backend="fa2")
+    last_page_lengths = indptr.new_ones(len(q))
+    wrapper.plan(
+        indptr, indices, last_page_lengths, q.shape[1], k.shape[1], _HEAD_SIZE, 1,
+        q_data_type=q.dtype, kv_data_type=k.dtype,
+    )  # fmt: skip
+    return lambda: [wrapper.run(q, (k[:, None], v[:, None]))]
+
+
+def _sglang(splits: int) -> Peer:
+    return Peer(f"SGLang {splits} splits", _SGLANG, partial(_bind_sglang, splits))
+
+
+def decode(
+    kernel: ModuleType,
+    heads: int,
+    kv_heads: int,
+    lengths: Sequence[int],
+    kv_dtype: torch.dtype = torch.bfloat16,
+    splits: int | None = None,
+) -> Workload:
+    """Lean beside every peer; or with `splits`, split-K beside SGLang's at that count."""
+    tokens = sum(lengths)
+    q = torch.randn(len(lengths), heads, _HEAD_SIZE, dtype=torch.bfloat16)
+    k, v = (torch.randn(tokens, kv_heads, _HEAD_SIZE, dtype=torch.bfloat16).to(kv_dtype) for _ in range(2))
+    buffers = split_k_buffers(q.shape, splits or _SPLITS[0])
+    if splits:
+        peers = [_sglang(splits)]
+    else:
+        peers = [*map(_sglang, _SPLITS), Peer("FlashInfer", "flashinfer", _bind_flashinfer)]
+        buffers |= lean_buffers(kernel._lean_decode_launch_params(kv_heads, heads // kv_heads)[0], _HEAD_SIZE)
+    problem = forward_problem(
+        "decode_attention_fwd", fast=not splits, q=q, k_buffer=k, v_buffer=v, o=torch.empty_like(q),
+        kv_indptr=torch.tensor([0, *lengths]).cumsum(0).int(), kv_indices=torch.randperm(tokens).int(),
+        sm_scale=_HEAD_SIZE**-0.5, k_scale=1.0, v_scale=1.0, **buffers,
+    )  # fmt: skip
+    workload = Workload(problem, flops=4 * tokens * heads * _HEAD_SIZE, bytes=k.nbytes + v.nbytes, peers=peers)
+    # SGLang rounds the queries and the softmax weights to FP8, which moves its result by several percent.
+    return replace(workload, most_distance=0.1) if k.element_size() == 1 else workload
+
+
+def cases() -> dict[str, Callable[[ModuleType], Workload]]:
+    qwen, llama = partial(decode, heads=28, kv_heads=4), partial(decode, heads=32, kv_heads=8)
+    lean = {
+        "qwen-b1-8k": partial(qwen, lengths=[8192]),
+        "qwen-b1-128k": partial(qwen, lengths=[131072]),
+        "llama-b8-32k": partial(llama, lengths=[32768] * 8),
+        "llama-b128-1k": partial(llama, lengths=[1024] * 128),
+        "llama-ragged": partial(llama, lengths=_RAGGED),
+        "llama-ragged-fp8": partial(llama, lengths=_RAGGED, kv_dtype=torch.float8_e4m3fn),
+    }
+    split_k = {f"{name}-split{n}": partial(case, splits=n) for name, case in lean.items() for n in _SPLITS}
+    return {**lean, **split_k}
