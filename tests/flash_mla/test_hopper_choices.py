@@ -32,7 +32,8 @@ def test_no_batch_leaves_a_wave_nearly_empty(make_plan):
 
 
 @pytest.mark.parametrize(
-    ("pages", "page_size", "taken"), [(1 << 20, 64, True), (1 << 21, 64, False), (1, 1 << 24, True), (1, 1 << 26, False)]
+    ("pages", "page_size", "taken"),
+    [(1 << 20, 64, True), (1 << 21, 64, False), (1, 1 << 24, True), (1, 1 << 26, False)],
 )
 def test_caches_beyond_32_bit_offsets_are_left_to_the_portable_path(mla, pages, page_size, taken):
     q = torch.empty(1, 1, 64, 512, dtype=torch.bfloat16, device="meta")

@@ -88,6 +88,11 @@ _SCHEDULES = {
     **{f"lean-ragged-{name}": full_lean(**pair) for name, pair in FP8_PAIRS.items()},
     "lean-short-p3-h48/2": full_lean(lengths=_BATCHES["short"], heads=48, programs=3),
     "lean-ragged-d64": full_lean(head_size=64, index_dtype=torch.int64, out_dtype=FP32),
+    # The Hopper kernel's register layouts differ with the head size, the element size and 8 or 16 heads.
+    "lean-ragged-d64-h16": full_lean(heads=16, kv_heads=1, head_size=64),
+    "lean-ragged-d64-e4m3": full_lean(head_size=64, kv_dtype=E4M3),
+    "lean-ragged-d64-h16-e5m2": full_lean(heads=16, kv_heads=1, head_size=64, kv_dtype=E5M2),
+    "lean-ragged-h16-e4m3": full_lean(heads=16, kv_heads=1, kv_dtype=E4M3),
     "lean-ragged-score-options": full_lean(**SCORE_OPTIONS),
     "lean-ragged-rising": full_lean(scores="rising", programs=7),
     "lean-ragged-mla": full_lean(has_mla=True, **MLA | {"heads": 128}),

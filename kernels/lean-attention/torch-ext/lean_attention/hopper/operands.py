@@ -1,0 +1,154 @@
+"""Loading keys, values and queries straight into the tensor cores' register layouts.
+
+Each warp has tokens of its own, along axis 0, and computes the transposed products: scores as keys
+times queries, and outputs as values times weights. Heads are then the narrow side, of 8 or 16.
+
+A lane loads 16 contiguous bytes where the instruction wants pairs of channels. Rather than move them,
+channels are renumbered: alike for keys and queries, and for values until `in_channel_order`.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language import constexpr, tensor
+
+from ..shared.arguments import Strided
+
+
+@gluon.constexpr_function
+def product_layout(warps: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([2, 0], [warps, 1, 1], [1, 16, 8])
+
+
+@gluon.constexpr_function
+def _bases(axis: int, start: int, stop: int) -> list:
+    return [[(1 << i) * (axis == a) for a in range(3)] for i in range(start.bit_length() - 1, stop.bit_length() - 1)]
+
+
+@gluon.constexpr_function
+def key_layout(warps: int, run: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1, 1, run], [1, 8, 4], [warps, 1, 1], [2, 1, 0])
+
+
+@gluon.constexpr_function
+def value_layout(warps: int, tokens: int, dim: int, run: int) -> gl.DistributedLinearLayout:
+    registers = _bases(2, 1, run) + _bases(2, 8 * run, dim) + _bases(1, 1, 2) + _bases(1, 8, tokens)
+    lanes = _bases(1, 2, 8) + _bases(2, run, 8 * run)
+    return gl.DistributedLinearLayout(registers, lanes, _bases(0, 1, warps), [], [warps, tokens, dim])
+
+
+@gluon.jit
+def count_along(AXIS: constexpr, SIZE: constexpr, LAYOUT: constexpr) -> tensor:
+    """0 to SIZE along one of three axes."""
+    if AXIS == 0:
+        return gl.arange(0, SIZE, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None, None]
+    elif AXIS == 1:
+        return gl.arange(0, SIZE, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :, None]
+    else:
+        return gl.arange(0, SIZE, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, None, :]
+
+
+@gluon.jit
+def load_rows(source: Strided, row: tensor, head: tensor, LAYOUT: constexpr, WORDS: constexpr) -> tensor:
+    """Rows as 32-bit words: LLVM would give narrower values a register each while they wait in a loop."""
+    start = (source.data + head.to(gl.int64) * source.head_stride).to(gl.pointer_type(gl.int32))
+    start = (start + count_along(2, WORDS, LAYOUT)).to(source.data.dtype)
+    pointers = (start + row.to(gl.int64) * source.row_stride).to(gl.pointer_type(gl.int32))
+    return gl.load(gl.max_contiguous(gl.multiple_of(pointers, [16, 16, 16]), [1, 1, WORDS]))
+
+
+@gluon.jit
+def load_tokens(source: Strided, slots: tensor, head: tensor, LAYOUT: constexpr, WORDS: constexpr) -> tensor:
+    """`slots` is [warps, tokens] with a token to a lane, from which shuffles hand each lane its rows."""
+    ROWS: constexpr = gl.SliceLayout(2, LAYOUT)
+    token = gl.arange(0, slots.shape[1], gl.SliceLayout(0, ROWS))[None, :] + gl.zeros(slots.shape, gl.int32, ROWS)
+    return load_rows(source, gl.gather(slots, token, 1)[:, :, None], head, LAYOUT, WORDS)
+
+
+@gluon.jit
+def _interleave(low: tensor, high: tensor) -> tensor:
+    return gl.join(low, high).reshape([low.shape[0], low.shape[1], 2 * low.shape[2]])
+
+
+@gluon.constexpr_function
+def _widening(kv_format: str) -> str:
+    convert = f"cvt.rn.f16x2.{kv_format}x2"
+    return f"{{ .reg .b16 low, high; mov.b32 {{low, high}}, $2; {convert} $0, low; {convert} $1, high; }}"
+
+
+@gluon.jit
+def unpack(words: tensor, DTYPE: constexpr, KV_FORMAT: constexpr) -> tensor:
+    """The 16-bit values that words hold or, for FP8, stand for in float16."""
+    if KV_FORMAT != "":
+        low, high = gl.inline_asm_elementwise(_widening(KV_FORMAT), "=r,=r,r", [words], (gl.int32, gl.int32), True, 1)
+        words = _interleave(low, high)
+    low, high = gl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [words], (gl.int16, gl.int16), True, 1)
+    return _interleave(low, high).to(DTYPE, bitcast=True)
+
+
+@gluon.jit
+def to_float16(words: tensor) -> gl.tuple:
+    """FP8 widens to float16 in one instruction, so bfloat16 queries join it there, scaled by a power of two.
+
+    A head's largest value lands near 2**14. Those down to 2**-31 of it stay exact, which is far below what
+    a float32 sum can see. Returns the new words, and each head's factor back.
+    """
+    low, high = words << 16, words >> 16 << 16
+    exponent = gl.maximum(gl.max(gl.maximum(low >> 23 & 0xFF, high >> 23 & 0xFF), 2, keep_dims=True), 15)
+    factor = ((127 + 14 + 127 - exponent) << 23).to(gl.float32, bitcast=True)
+    scaled = (high.to(gl.float32, bitcast=True) * factor, low.to(gl.float32, bitcast=True) * factor)
+    words = gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $1, $2;", "=r,f,f", scaled, gl.int32, True, 1)
+    return words, ((exponent - 14) << 23).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def _paired(x: tensor, RUN: constexpr) -> tensor:
+    WARPS: constexpr = x.shape[0]
+    ROWS: constexpr = x.shape[1]
+    DIM: constexpr = x.shape[2]
+    return x.reshape([WARPS, ROWS, DIM // (4 * RUN), 4, RUN // 2, 2]).permute((0, 1, 2, 4, 3, 5)).reshape(x.shape)
+
+
+@gluon.jit
+def _operand(x: tensor, SIDE: constexpr) -> tensor:
+    return gl.convert_layout(x, gl.DotOperandLayout(SIDE, product_layout(x.shape[0]), 2), assert_trivial=True)
+
+
+@gluon.jit
+def key_operand(k: tensor, RUN: constexpr) -> tensor:
+    return _operand(_paired(k, RUN), 0)
+
+
+@gluon.jit
+def query_operand(q: tensor, RUN: constexpr) -> tensor:
+    return _operand(_paired(q, RUN).permute((0, 2, 1)), 1)
+
+
+@gluon.jit
+def value_operand(v: tensor, RUN: constexpr) -> tensor:
+    WARPS: constexpr = v.shape[0]
+    TOKENS: constexpr = v.shape[1]
+    DIM: constexpr = v.shape[2]
+    v = v.reshape([WARPS, TOKENS, DIM // (8 * RUN), 8, RUN]).permute((0, 2, 4, 3, 1))
+    return _operand(v.reshape([WARPS, DIM, TOKENS]), 0)
+
+
+@gluon.jit
+def weight_operand(weights: tensor) -> tensor:
+    """Scores have heads across a quad of lanes, and the operand wants tokens: transpose each 8 by 8."""
+    WARPS: constexpr = weights.shape[0]
+    TOKENS: constexpr = weights.shape[1]
+    HEADS: constexpr = weights.shape[2]
+    PTX: constexpr = "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;"
+    moved = gl.inline_asm_elementwise(PTX, "=r,r", [weights], weights.dtype, False, 2)
+    return _operand(
+        moved.reshape([WARPS, TOKENS // 8, 8, HEADS // 8, 8]).permute((0, 1, 4, 3, 2)).reshape(weights.shape), 1
+    )
+
+
+@gluon.jit
+def in_channel_order(out: tensor, RUN: constexpr) -> tensor:
+    """[warps, renumbered channels, heads] to [warps, heads, channels]."""
+    WARPS: constexpr = out.shape[0]
+    DIM: constexpr = out.shape[1]
+    HEADS: constexpr = out.shape[2]
+    return out.reshape([WARPS, DIM // (8 * RUN), RUN, 8, HEADS]).permute((0, 4, 1, 3, 2)).reshape([WARPS, HEADS, DIM])

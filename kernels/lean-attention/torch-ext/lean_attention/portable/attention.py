@@ -1,0 +1,107 @@
+"""Attention of one tile of heads to a run of one request's tokens, by online softmax."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..shared.arguments import Inputs, Strided
+from ..shared.results import rows_of
+from ..shared.schedule import TILE_HEADS, heads_of
+from ..shared.scores import LOG2E, finite_shift, heat_of, scores_of
+
+
+class Form(NamedTuple):
+    """What the loop is compiled for. Keys are read as two powers of two, so that 576 does not pad to 1024."""
+
+    dim: int
+    value_dim: int
+    lead_channels: int
+    rest_channels: int  # 0 if the lead covers `dim`
+    value_channels: int
+    tokens: int  # in one step
+    kv_format: str
+    converts_fp8: bool  # whether the GPU has an instruction that widens e4m3
+    lead_is_value: bool
+    has_cap: bool
+
+
+@triton.jit
+def _widen(codes: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """FP8 bytes to float16, which holds every value."""
+    if FORM.kv_format == "e4m3" and FORM.converts_fp8:
+        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    elif FORM.kv_format == "e5m2":
+        values = (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+    else:
+        # With its fields moved to float16's places, a code is off by the difference in exponent bias.
+        bits = codes.to(tl.int32)
+        is_nan = (bits & 0x7F) == 0x7F if FORM.kv_format == "e4m3" else bits == 0x80
+        moved = tl.where(is_nan, 0x7E00, (bits & 0x7F) << 7 | (bits & 0x80) << 8)
+        values = moved.to(tl.uint16).to(tl.float16, bitcast=True) * (256.0 if FORM.kv_format == "e4m3" else 128.0)
+    return values
+
+
+@triton.jit
+def _read(rows: tl.tensor, valid: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
+    channel = START + tl.arange(0, WIDTH)[None, :]
+    return tl.load(rows + channel, valid if START + WIDTH <= DIM else valid & (channel < DIM), 0)
+
+
+@triton.jit
+def _as_query_type(x: tl.tensor, q: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    return x if FORM.kv_format == "" else _widen(x, FORM).to(q.dtype)
+
+
+@triton.jit
+def attend(
+    inputs: Inputs, aux: Strided, aux_length: tl.tensor, tile: tl.tensor, request: tl.tensor,
+    begin: tl.tensor, length: tl.tensor, first: tl.tensor, last: tl.tensor,
+    SCORE_MOD: tl.constexpr, FORM: tl.constexpr,
+) -> Any:  # fmt: skip
+    """The normalised output [16, channels] and log-sum-exp [16, 1] over tokens `first` to `last`."""
+    LEAD: tl.constexpr = FORM.lead_channels
+    REST: tl.constexpr = FORM.rest_channels
+    CHANNELS: tl.constexpr = FORM.value_channels
+    kv_head, first_head, heads = heads_of(tile, inputs.group)
+    row = tl.arange(0, TILE_HEADS)[:, None]
+    head, real = first_head + row, row < heads
+    q = _read(rows_of(inputs.q, request, head), real, 0, LEAD, FORM.dim)
+    if REST > 0:
+        q_rest = _read(rows_of(inputs.q, request, head), real, LEAD, REST, FORM.dim)
+    heat = heat_of(inputs, length)
+
+    top = tl.full((TILE_HEADS, 1), float("-inf"), tl.float32)
+    total = tl.zeros((TILE_HEADS, 1), tl.float32)
+    out = tl.zeros((TILE_HEADS, CHANNELS), tl.float32)
+    for start in range(first, last, FORM.tokens):
+        token = start + tl.arange(0, FORM.tokens)
+        valid = token < last
+        slot = tl.load(inputs.indices + begin + token, valid, 0)[:, None]
+        keys = rows_of(inputs.k, slot, kv_head)
+        k = _as_query_type(_read(keys, valid[:, None], 0, LEAD, FORM.dim), q, FORM)
+        products = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if REST > 0:
+            k_rest = _as_query_type(_read(keys, valid[:, None], LEAD, REST, FORM.dim), q, FORM)
+            products = tl.dot(q_rest, tl.trans(k_rest), products, input_precision="ieee")
+        scores = scores_of(inputs, products, heat, FORM.has_cap)
+        if SCORE_MOD is not None:
+            scores = SCORE_MOD(
+                scores, length - 1, token[None, :], request.to(tl.int64), head, real & valid[None, :],
+                aux.data, aux.row_stride, aux.head_stride, aux_length,
+            )  # fmt: skip
+        scores = tl.where(valid[None, :], scores, float("-inf"))
+
+        new_top = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
+        shift = finite_shift(new_top)
+        decay, weights = tl.exp2((top - shift) * LOG2E), tl.exp2((scores - shift) * LOG2E)
+        top = new_top
+        total = total * decay + tl.sum(weights, 1, keep_dims=True)
+        if FORM.lead_is_value:
+            v = k
+        else:
+            v = _read(rows_of(inputs.v, slot, kv_head), valid[:, None], 0, CHANNELS, FORM.value_dim)
+            v = _as_query_type(v, q, FORM)
+        out = tl.dot(weights.to(q.dtype), v, out * decay, input_precision="ieee")
+    total = tl.where(total == 0.0, 1.0, total)
+    return out * (1.0 / total), top + tl.log(total)

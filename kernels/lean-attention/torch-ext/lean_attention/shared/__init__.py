@@ -1,0 +1,1 @@
+"""Triton functions that the portable and the Hopper path both call or launch."""
