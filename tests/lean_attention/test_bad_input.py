@@ -63,6 +63,7 @@ def assert_refused(lean, problem, error, message):
         ("max_kv_splits", lambda _: 1, ValueError, "max_kv_splits = 1 splits, got 2"),
         ("max_kv_splits", lambda _: 3, ValueError, r"max_kv_splits = 3 splits, got shape \[3, 8, 2, 128\]"),
         ("max_kv_splits", lambda _: 0, ValueError, "max_kv_splits must be at least 1, got 0"),
+        ("max_kv_splits", lambda _: 65536, ValueError, "max_kv_splits must be at most 65535, got 65536"),
         ("max_kv_splits", float, TypeError, "max_kv_splits must be an integer, got 2.0"),
         ("sm_scale", lambda _: None, TypeError, "sm_scale must be a real number, got None"),
         ("k_scale", torch.tensor, TypeError, "k_scale must be a real number, got tensor"),

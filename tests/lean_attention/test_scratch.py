@@ -75,6 +75,15 @@ def test_split_count_out_of_range_drops_no_token(lean, draw, count, clamped):
     assert torch.equal(out, problem.call(lean, num_kv_splits=torch.full_like(counts, clamped))[0])
 
 
+@pytest.mark.gpu
+def test_split_k_bits_do_not_depend_on_max_kv_splits(lean, draw):
+    """Few and many splits are compiled with different pipelines."""
+    problem = draw(replace(cases.split(lengths=(3000, 70), splits=32), route="grouped"))
+    problem.arguments["num_kv_splits"].fill_(8)
+    few, many = (problem.call(lean, max_kv_splits=most)[0].clone() for most in (8, 32))
+    assert torch.equal(few, many)
+
+
 def test_grouped_uses_only_max_kv_splits_of_wider_scratch(lean, draw):
     problem = draw(replace(cases.split(lengths=(130,), splits=4), route="grouped"))
     judge(lean, problem, problem.call(lean, max_kv_splits=2))

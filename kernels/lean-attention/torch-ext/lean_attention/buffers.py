@@ -8,6 +8,7 @@ from .gates import _LEAN_BLOCK_M
 from .operands import Operands, check_integer, check_rows
 
 _FLOAT32 = (torch.float32,)
+_MOST_SPLITS = 65535  # the extent of a grid's second axis
 
 
 def check_buffers(
@@ -19,6 +20,8 @@ def check_buffers(
     _check_not_expanded("o", o)
     check_rows("num_kv_splits", num_kv_splits, batch, (), (torch.int32,), device)
     check_integer("max_kv_splits", max_kv_splits, least=1)
+    if max_kv_splits > _MOST_SPLITS:
+        raise ValueError(f"max_kv_splits must be at most {_MOST_SPLITS}, got {max_kv_splits}")
 
     check_rows("attn_logits", attn_logits, batch, (heads, "splits", value_size), _FLOAT32, device)
     if attn_logits.shape[2] < max_kv_splits:

@@ -131,7 +131,8 @@ def _combine_warps(out: tensor, top: tensor, total: tensor) -> Any:
 
 @gluon.jit(do_not_specialize=["batch", "tiles", "per_tile"])
 def attend_lean(
-    inputs: Inputs, outputs: Outputs, partials: Partials, batch: tensor, tiles: tensor, per_tile: tensor, FORM: constexpr
+    inputs: Inputs, outputs: Outputs, partials: Partials, batch: tensor, tiles: tensor, per_tile: tensor,
+    FORM: constexpr,
 ) -> None:  # fmt: skip
     WARPS: constexpr = gl.num_warps()
     STEP: constexpr = WARPS * FORM.tokens
