@@ -16,18 +16,22 @@ _RESULT_VARIABLES = ["heads", "sink", "has_sink"]
 
 
 @triton.jit
-def _kept_length(lengths, has_lengths, request, topk):
+def _kept_length(lengths: tl.tensor, has_lengths: tl.tensor, request: tl.tensor, topk: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(tl.load(lengths + request, has_lengths != 0, topk), 0), topk)
 
 
 @triton.jit
-def _finite_shift(maximum):
+def _finite_shift(maximum: tl.tensor) -> tl.tensor:
     """What to subtract before exponentiating: until a valid key comes, the maximum would give -inf - -inf."""
     return tl.where(maximum == float("-inf"), 0.0, maximum)
 
 
 @triton.jit
-def _store_results(out, max_logits, lse, sink, has_sink, lines, head_ids, live, weighted, maximum, total):
+def _store_results(
+    out: tl.tensor, max_logits: tl.tensor | None, lse: tl.tensor, sink: tl.tensor, has_sink: tl.tensor,
+    lines: tl.tensor, head_ids: tl.tensor, live: tl.tensor,
+    weighted: tl.tensor, maximum: tl.tensor, total: tl.tensor,
+) -> None:  # fmt: skip
     """Normalise `weighted` [lines, 512], whose weights exp(score - maximum) sum to `total`."""
     keyless = total == 0.0
     total = tl.where(keyless, 1.0, total)
@@ -42,15 +46,19 @@ def _store_results(out, max_logits, lse, sink, has_sink, lines, head_ids, live, 
 
 @triton.jit(do_not_specialize=["s_q", *_SCOPE_VARIABLES, *(f"extra_{x}" for x in _SCOPE_VARIABLES), *_RESULT_VARIABLES])
 def attend_split(
-    q, q_request_stride, q_token_stride, q_head_stride, s_q, heads, scale,
-    cache, block_stride, page_size, capacity,
-    indices, request_stride, token_stride, topk, lengths, has_lengths,
-    extra_cache, extra_block_stride, extra_page_size, extra_capacity,
-    extra_indices, extra_request_stride, extra_token_stride, extra_topk, extra_lengths, extra_has_lengths,
-    partial_sums, partial_stats, out, max_logits, lse, sink, has_sink,
+    q: tl.tensor, q_request_stride: tl.tensor, q_token_stride: tl.tensor, q_head_stride: tl.tensor,
+    s_q: tl.tensor, heads: tl.tensor, scale: tl.tensor,
+    cache: tl.tensor, block_stride: tl.tensor, page_size: tl.tensor, capacity: tl.tensor,
+    indices: tl.tensor, request_stride: tl.tensor, token_stride: tl.tensor,
+    topk: tl.tensor, lengths: tl.tensor, has_lengths: tl.tensor,
+    extra_cache: tl.tensor, extra_block_stride: tl.tensor, extra_page_size: tl.tensor, extra_capacity: tl.tensor,
+    extra_indices: tl.tensor, extra_request_stride: tl.tensor, extra_token_stride: tl.tensor,
+    extra_topk: tl.tensor, extra_lengths: tl.tensor, extra_has_lengths: tl.tensor,
+    partial_sums: tl.tensor, partial_stats: tl.tensor,
+    out: tl.tensor, max_logits: tl.tensor | None, lse: tl.tensor, sink: tl.tensor, has_sink: tl.tensor,
     HEAD_DIM: tl.constexpr, QUANTIZED: tl.constexpr, NATIVE_FP8: tl.constexpr, ALIGNED: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_KEYS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     # A token's head tiles are neighbours in the grid, so that they find each other's keys in L2.
     head_tiles = tl.cdiv(heads, BLOCK_HEADS)
     row = (tl.program_id(0) // head_tiles).to(tl.int64)
@@ -122,9 +130,10 @@ def attend_split(
 
 @triton.jit(do_not_specialize=["splits", "line_count", *_RESULT_VARIABLES])
 def merge_splits(
-    partial_sums, partial_stats, splits, line_count, heads, out, max_logits, lse, sink, has_sink,
+    partial_sums: tl.tensor, partial_stats: tl.tensor, splits: tl.tensor, line_count: tl.tensor, heads: tl.tensor,
+    out: tl.tensor, max_logits: tl.tensor | None, lse: tl.tensor, sink: tl.tensor, has_sink: tl.tensor,
     BLOCK_LINES: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Merge each line's partial results, in a fixed order."""
     lines = tl.program_id(0).to(tl.int64) * BLOCK_LINES + tl.arange(0, BLOCK_LINES)
     live = lines < line_count

@@ -35,10 +35,11 @@ def read_cache(cache: Tensor, k: Tensor, device: Device) -> None:
 
 @triton.jit(do_not_specialize=["page_size", "capacity", "inner", "token_count", "slot_list"])
 def _write_cache(
-    cache, block_stride, page_size, capacity,
-    k, outer_stride, inner_stride, inner, token_count, slot_list,
+    cache: tl.tensor, block_stride: tl.tensor, page_size: tl.tensor, capacity: tl.tensor,
+    k: tl.tensor, outer_stride: tl.tensor, inner_stride: tl.tensor, inner: tl.tensor,
+    token_count: tl.tensor, slot_list: tl.tensor | None,
     HEAD_DIM: tl.constexpr, ALIGNED: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     tokens = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
     slots = tokens if slot_list is None else tl.load(slot_list + tokens, tokens < token_count, -1)
     valid = (slots >= 0) & (slots < capacity)
@@ -49,9 +50,9 @@ def _write_cache(
 
 @triton.jit(do_not_specialize=["page_size", "capacity"])
 def _read_cache(
-    cache, block_stride, page_size, capacity, k,
+    cache: tl.tensor, block_stride: tl.tensor, page_size: tl.tensor, capacity: tl.tensor, k: tl.tensor,
     HEAD_DIM: tl.constexpr, ALIGNED: tl.constexpr, NATIVE_FP8: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     slots = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
     valid = slots < capacity
     pages, rows = locate(cache, block_stride, page_size, slots, valid)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def widen_e4m3(codes, NATIVE: tl.constexpr):
+def widen_e4m3(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
     """uint8 codes to float32, exactly."""
     if NATIVE:
         values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float32)
@@ -19,7 +19,7 @@ def widen_e4m3(codes, NATIVE: tl.constexpr):
 
 
 @triton.jit
-def narrow_to_e4m3(values):
+def narrow_to_e4m3(values: tl.tensor) -> tl.tensor:
     """float32 within +-448 to uint8 codes, rounding to nearest even."""
     magnitude = tl.abs(values)
     bits = magnitude.to(tl.int32, bitcast=True)
@@ -31,7 +31,7 @@ def narrow_to_e4m3(values):
 
 
 @triton.jit
-def widen_e8m0(exponents):
+def widen_e8m0(exponents: tl.tensor) -> tl.tensor:
     """2 ** (exponent - 127) in float32; 255 is NaN."""
     exponents = exponents.to(tl.int32)
     # The top mantissa bit turns zero into the subnormal 2^-127, and infinity into NaN.
@@ -40,7 +40,7 @@ def widen_e8m0(exponents):
 
 
 @triton.jit
-def quantize_groups(groups):
+def quantize_groups(groups: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Codes for float32 [tokens, groups, channels], and each group's e8m0 scale.
 
     The scale is 2 ** ceil(log2(max(absmax / 448, 1e-4))). A group with an infinity or NaN becomes all NaN.

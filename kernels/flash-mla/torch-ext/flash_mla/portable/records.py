@@ -20,13 +20,17 @@ def is_word_aligned(cache: Tensor) -> bool:
 
 
 @triton.jit
-def locate(cache, block_stride, page_size, slots, valid):
+def locate(
+    cache: tl.tensor, block_stride: tl.tensor, page_size: tl.tensor, slots: tl.tensor, valid: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     slots = tl.where(valid, slots, 0)
     return cache + (slots // page_size).to(tl.int64) * block_stride, (slots % page_size).to(tl.int64)
 
 
 @triton.jit
-def _load_words(starts, valid, COUNT: tl.constexpr, DTYPE: tl.constexpr, ALIGNED: tl.constexpr):
+def _load_words(
+    starts: tl.tensor, valid: tl.tensor, COUNT: tl.constexpr, DTYPE: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tensor:
     """[tokens, COUNT] little-endian float32 or bfloat16 values from each byte pointer; zero where invalid."""
     WIDTH: tl.constexpr = DTYPE.primitive_bitwidth // 8
     columns = tl.arange(0, COUNT)[None, :]
@@ -42,7 +46,7 @@ def _load_words(starts, valid, COUNT: tl.constexpr, DTYPE: tl.constexpr, ALIGNED
 
 
 @triton.jit
-def _store_words(starts, words, valid, ALIGNED: tl.constexpr):
+def _store_words(starts: tl.tensor, words: tl.tensor, valid: tl.tensor, ALIGNED: tl.constexpr) -> None:
     WIDTH: tl.constexpr = words.dtype.primitive_bitwidth // 8
     columns = tl.arange(0, words.shape[1])[None, :]
     if ALIGNED:
@@ -54,7 +58,10 @@ def _store_words(starts, words, valid, ALIGNED: tl.constexpr):
 
 
 @triton.jit
-def load_keys(pages, rows, page_size, valid, HEAD_DIM: tl.constexpr, ALIGNED: tl.constexpr, NATIVE_FP8: tl.constexpr):
+def load_keys(
+    pages: tl.tensor, rows: tl.tensor, page_size: tl.tensor, valid: tl.tensor,
+    HEAD_DIM: tl.constexpr, ALIGNED: tl.constexpr, NATIVE_FP8: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """bfloat16 channels 0-511, and the 64 RoPE channels, which in MODEL1 are the last of those. Zero where invalid."""
     channels = tl.arange(0, 512)[None, :]
     if HEAD_DIM == 576:
@@ -77,7 +84,10 @@ def load_keys(pages, rows, page_size, valid, HEAD_DIM: tl.constexpr, ALIGNED: tl
 
 
 @triton.jit
-def store_keys(pages, rows, page_size, valid, keys, HEAD_DIM: tl.constexpr, ALIGNED: tl.constexpr):
+def store_keys(
+    pages: tl.tensor, rows: tl.tensor, page_size: tl.tensor, valid: tl.tensor, keys: tl.tensor,
+    HEAD_DIM: tl.constexpr, ALIGNED: tl.constexpr,
+) -> None:  # fmt: skip
     """Quantise the bfloat16 keys that `keys` points at."""
     GROUPS: tl.constexpr = 4 if HEAD_DIM == 576 else 8
     channels = tl.arange(0, 512)[None, :]

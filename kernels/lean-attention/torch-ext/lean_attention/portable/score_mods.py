@@ -5,7 +5,10 @@ import triton.language as tl
 
 
 @triton.jit
-def relative_bias_score_mod(qk, q_pos, kv_pos, q_idx, head, mask, Aux0, aux0_stride_t, aux0_stride_h, aux0_len):
+def relative_bias_score_mod(
+    qk: tl.tensor, q_pos: tl.tensor, kv_pos: tl.tensor, q_idx: tl.tensor, head: tl.tensor, mask: tl.tensor,
+    Aux0: tl.tensor, aux0_stride_t: tl.tensor, aux0_stride_h: tl.tensor, aux0_len: tl.tensor,
+) -> tl.tensor:  # fmt: skip
     """Add `aux[request, head, q_pos - kv_pos]` to the scores of the last `aux.shape[2]` tokens."""
     distance = q_pos - kv_pos
     offsets = q_idx.to(tl.int64) * aux0_stride_t + head.to(tl.int64) * aux0_stride_h + distance

@@ -30,7 +30,7 @@ def total_lse(chunk_lses: Tensor, sinks: Tensor | None, lse: Tensor) -> None:
 
 
 @triton.jit
-def _weight(lse, largest):
+def _weight(lse: tl.tensor, largest: tl.tensor) -> tl.tensor:
     """exp(lse - largest), which is 1 rather than NaN where both are the same infinity."""
     is_largest = lse == largest
     return tl.exp(tl.where(is_largest, 0.0, lse) - tl.where(is_largest, 0.0, largest))
@@ -38,9 +38,10 @@ def _weight(lse, largest):
 
 @triton.jit(do_not_specialize=["shards", "heads", "lse_shard_stride", "lse_request_stride"])
 def merge_shards(
-    outputs, lses, out, lse, shards, heads, shard_stride, request_stride, head_stride,
-    lse_shard_stride, lse_request_stride, VALUE_SIZE: tl.constexpr, CHANNELS: tl.constexpr,
-):  # fmt: skip
+    outputs: tl.tensor, lses: tl.tensor, out: tl.tensor, lse: tl.tensor, shards: tl.tensor, heads: tl.tensor,
+    shard_stride: tl.tensor, request_stride: tl.tensor, head_stride: tl.tensor,
+    lse_shard_stride: tl.tensor, lse_request_stride: tl.tensor, VALUE_SIZE: tl.constexpr, CHANNELS: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     request, head = row // heads, row % heads
     channels = tl.arange(0, CHANNELS)
@@ -70,7 +71,9 @@ def merge_shards(
 
 
 @triton.jit(do_not_specialize=["heads"])
-def sum_chunk_lses(chunk_lses, sinks, lse, heads, CHUNKS: tl.constexpr):
+def sum_chunk_lses(
+    chunk_lses: tl.tensor, sinks: tl.tensor | None, lse: tl.tensor, heads: tl.tensor, CHUNKS: tl.constexpr
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     logs = tl.load(chunk_lses + row * CHUNKS + tl.arange(0, CHUNKS))
     sink = tl.full((), float("-inf"), tl.float32)
