@@ -59,6 +59,8 @@ def check_lean_scratch(
     # Layers share the scratch, so it may have been sized for wider values than this layer's.
     if lean_Op.shape[2] < value_size:
         raise ValueError(f"lean_Op must have at least {value_size} channels, got shape {list(lean_Op.shape)}")
+    if lean_Op.numel() >= 2**31:
+        raise ValueError(f"lean_Op must have fewer than 2**31 elements, got shape {list(lean_Op.shape)}")
     check_tensor("lean_locks", lean_locks, (programs,), (torch.int32,), device)
     for name, tensor in (("lean_Mp", lean_Mp), ("lean_Lp", lean_Lp), ("lean_Op", lean_Op)):
         _check_contiguous(name, tensor)

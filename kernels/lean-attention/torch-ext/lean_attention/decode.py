@@ -43,7 +43,7 @@ def decode_attention(
     Args:
         q: float16, bfloat16 or float32 [batch, heads, d].
         k_cache, v_cache: [slots, kv_heads, d] and [slots, kv_heads, d_v], both in q's dtype or both in one FP8
-            dtype. For MLA, pass `k_cache[..., :d_v]` as `v_cache`, and the cache is read once.
+            dtype. For MLA, pass `k_cache[..., :d_v]` as `v_cache`, and values are taken from the keys already loaded.
         kv_indptr: int32 [>= batch + 1].
         kv_indices: int32 or int64 slots. Their values are not checked, nor are those of `kv_indptr`.
         sm_scale: multiplies every dot product; d ** -0.5 by default.

@@ -1,4 +1,4 @@
-"""The cases of `dropin bench`: heads of 128 channels, over a full pool whose slots are in random order."""
+"""The cases of `dropin bench`: decode over a full pool whose slots are in random order."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,13 +9,14 @@ import torch
 
 from ...problem import Problem
 from ...workload import Call, Peer, Workload
-from .cases import forward_problem
+from .cases import Attention, Route, forward_problem
 from .inputs import lean_buffers, split_k_buffers
 
 _HEAD_SIZE = 128
 _SPLITS = (8, 64)
 _SGLANG = "sglang.kernels.ops.attention.decode_attention"
 _FLASHINFER_WORKSPACE_BYTES = 256 << 20
+_ROUTES: dict[str, Route] = {"": "simple", "-invariant": "invariant"}
 _RAGGED = [131072, 32768, *range(512, 3400, 97)]
 
 
@@ -71,6 +72,32 @@ def decode(
     return replace(workload, most_distance=0.1) if k.element_size() == 1 else workload
 
 
+def simple(kernel: ModuleType, case: Attention) -> Workload:
+    """`decode_attention`, which has no peer."""
+    problem = case.build(kernel)
+    tokens, widths = sum(case.lengths), case.head_size + (case.value_size or case.head_size)
+    token_bytes = case.kv_heads * (case.head_size if case.layout == "mla" else widths) * case.dtype.itemsize
+    return Workload(problem, flops=2 * tokens * case.heads * widths, bytes=tokens * token_bytes, peers=[])
+
+
+def _simple_cases() -> dict[str, Callable[[ModuleType], Workload]]:
+    """Lean beside split-K, mostly at head sizes that the Hopper kernel does not take."""
+    mla = partial(Attention, "simple", kv_heads=1, head_size=576, value_size=512, layout="mla")
+    models = {
+        "d128": partial(Attention, "simple", heads=32, kv_heads=8),
+        "d256": partial(Attention, "simple", heads=16, kv_heads=4, head_size=256),
+        "mla-h16": partial(mla, heads=16),
+        "mla-h128": partial(mla, heads=128),
+    }
+    batches = {"b1-32k": [32768], "b64-2k": [2048] * 64, "ragged": _RAGGED}
+    return {
+        f"simple-{model}-{batch}{suffix}": partial(simple, case=replace(make(lengths), route=route))
+        for model, make in models.items()
+        for batch, lengths in batches.items()
+        for suffix, route in _ROUTES.items()
+    }
+
+
 def cases() -> dict[str, Callable[[ModuleType], Workload]]:
     qwen, llama = partial(decode, heads=28, kv_heads=4), partial(decode, heads=32, kv_heads=8)
     lean = {
@@ -82,4 +109,4 @@ def cases() -> dict[str, Callable[[ModuleType], Workload]]:
         "llama-ragged-fp8": partial(llama, lengths=_RAGGED, kv_dtype=torch.float8_e4m3fn),
     }
     split_k = {f"{name}-split{n}": partial(case, splits=n) for name, case in lean.items() for n in _SPLITS}
-    return {**lean, **split_k}
+    return {**lean, **split_k, **_simple_cases()}
