@@ -9,6 +9,7 @@ import pytest
 from dropin.paths import SHARED
 from dropin.project import ROOT, kernel_names, python_name
 
+from .harness.discovery import cases_of
 from .harness.processes import output_of
 from .harness.targets import TARGETS
 
@@ -34,7 +35,7 @@ def test_compiles(kernel_name, target, wanted_path, tmp_path):
     *_, shared_memory = TARGETS[target]
     for call in report["compiled"] + report.get("swept", []):
         paths = {launch["path"] for launch in call["launches"]} - {SHARED}
-        assert paths == {wanted_path if call["fast"] else "portable"}, call
+        assert call["launches"] and paths == set(call["paths"]), call
         for launch in call["launches"]:
             assert launch["shared_memory"] <= shared_memory, call
             assert launch["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, call
@@ -43,4 +44,6 @@ def test_compiles(kernel_name, target, wanted_path, tmp_path):
     for call in report.get("swept", []):
         for launch in call["launches"]:
             variants[call["function"], launch["name"]].add(launch["hash"])
-    assert all(len(hashes) <= MOST_VARIANTS_IN_A_SWEEP[wanted_path] for hashes in variants.values()), variants
+    exceptions = getattr(cases_of(kernel_name), "SWEPT_VARIANTS", {})
+    for (function, name), hashes in variants.items():
+        assert len(hashes) <= exceptions.get(name, MOST_VARIANTS_IN_A_SWEEP[wanted_path]), (function, name)

@@ -18,10 +18,7 @@ def run(kernel, problem, path):
     """Run with NaN in all fresh memory, and prove which path ran."""
     with taking(path) as taken, poisoned_allocations():
         results = problem.call(kernel)
-    if problem.fast is None:
-        assert taken in ({path}, {"portable"})
-    else:
-        assert taken == {path if problem.fast else "portable"}
+    assert taken in problem.allowed_paths(path)
     return results
 
 

@@ -60,8 +60,9 @@ def main(kernel_name, target_name, path):
         for problem in problems:
             launches.clear()
             with taking(path):
-                getattr(kernel, problem.function)(**problem.arguments)
-            calls.append({"function": problem.function, "fast": problem.fast, "launches": list(launches)})
+                problem.call(kernel)
+            [paths] = problem.allowed_paths(path)
+            calls.append({"function": problem.function, "paths": list(paths), "launches": list(launches)})
         return calls
 
     report = {"compiled": compile_all(cases.compiled_calls(kernel, path))}

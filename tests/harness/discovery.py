@@ -6,6 +6,7 @@ REPLAYED        names from either, also replayed from a CUDA graph with new inpu
 TRACED          names from PARITY, also run under torch.compile
 compiled_calls  (kernel, path) -> problems that are compiled for every target
 swept_calls     (kernel) -> problems that differ only in batch and length, and so may compile only a few variants
+SWEPT_VARIANTS  optional: Triton function's name -> the variants that it may compile there, if more than usual
 check_binary    optional: (binary) -> None; asserts what the kernel assumes of each cross-compiled binary
 """
 

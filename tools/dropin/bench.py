@@ -10,15 +10,16 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from .loading import choose_device, load, local_builds
 from .parity import ParityError
-from .paths import recording_paths
+from .paths import name_paths, recording_paths
 from .problem import judge
 from .suites import select
-from .timing import card_limits, time_call
-from .workload import Workload
+from .timing import card_limits, peak_memory, time_call
+from .workload import Call, Workload
 
 
 def bench(pattern: re.Pattern[str], skipped_peers: re.Pattern[str], json_path: Path | None) -> None:
@@ -60,37 +61,56 @@ def race(kernel: ModuleType, workload: Workload, skipped_peers: re.Pattern[str])
         if skipped_peers.search(peer.name) or not find_spec(peer.module.partition(".")[0]):
             continue
         try:
-            time, results = time_call(peer.bind(import_module(peer.module), problem), workload.use_graph)
+            figures, results = _measure(peer.bind(import_module(peer.module), problem), workload)
         except Exception as failure:  # a peer may not support this GPU or this torch, and fails in its own way
             failed_peers[peer.name] = repr(failure)
         else:
-            peers[peer.name], peer_outputs[peer.name] = {"us": time}, results[0].clone()
+            peers[peer.name] = figures
+            peer_outputs[peer.name] = [result.clone() for result in results[: workload.compared_outputs]]
 
     with recording_paths() as taken:
         problem.call(kernel)
-    time, results = time_call(lambda: problem.call(kernel), workload.use_graph)
-    record: dict[str, Any] = {"us": time, "flops": workload.flops, "bytes": workload.bytes}
-    record |= {"path": "+".join(sorted(taken)), "peers": peers, "failed_peers": failed_peers}
+    figures, results = _measure(lambda: problem.call(kernel), workload)
+    record: dict[str, Any] = {**figures, "flops": workload.flops, "bytes": workload.bytes}
+    record |= {"path": name_paths(taken), "peers": peers, "failed_peers": failed_peers}
     try:
         record["error_over_allowed"] = judge(kernel, problem, results)
-        for name, output in peer_outputs.items():
-            distance = ((results[0].float() - output.float()).norm() / output.float().norm()).item()
+        for name, outputs in peer_outputs.items():
+            distance = _distance(results, outputs, workload.compared_elements)
             if not distance <= workload.most_distance:
                 raise ParityError(f"relative L2 distance {distance:.1e} from {name}")
             peers[name]["distance"] = distance
     except ParityError as failure:
         return {**record, "wrong": str(failure)}
     if peers:
-        record["speedup"] = min(peer["us"] for peer in peers.values()) / time
+        record["speedup"] = min(peer["us"] for peer in peers.values()) / record["us"]
     return record
+
+
+def _measure(call: Call, workload: Workload) -> tuple[dict[str, float], list[Tensor]]:
+    time, results = time_call(call, workload.use_graph)
+    return {"us": time} | ({"peak_memory": peak_memory(call)} if workload.measure_memory else {}), results
+
+
+def _distance(ours: list[Tensor], theirs: list[Tensor], compared: Tensor | None) -> float:
+    """The largest relative L2 distance of any output, or NaN if any is."""
+    distances = []
+    for pair in zip(ours, theirs, strict=False):
+        result, output = (x.float() if compared is None else x.float().where(compared, 0) for x in pair)
+        distances.append((result - output).norm() / output.norm())
+    return torch.stack(distances).max().item()
 
 
 def describe(name: str, record: dict[str, Any]) -> str:
     time = record["us"]
     line = f"{name:<52} {record['path']:<9}{time:9.1f} us {record['flops'] / time / 1e6:4.0f} TFLOP/s"
-    line += f" {record['bytes'] / time / 1e3:5.0f} GB/s {record['floor_us'] / time:4.0%} of limit"
-    line += "".join(f"  {peer} {result['us']:.1f} us" for peer, result in record["peers"].items())
+    line += f" {record['bytes'] / time / 1e3:5.0f} GB/s {record['floor_us'] / time:4.0%} of limit{_memory(record)}"
+    line += "".join(f"  {peer} {result['us']:.1f} us{_memory(result)}" for peer, result in record["peers"].items())
     line += "".join(f"  {peer} FAILED {failure}" for peer, failure in record["failed_peers"].items())
     if "wrong" in record:
         return f"{line}  WRONG {record['wrong']}"
     return line + (f"  {record['speedup']:.2f}x best peer" if "speedup" in record else "  no peer")
+
+
+def _memory(figures: dict[str, Any]) -> str:
+    return f" (peak {figures['peak_memory'] / 2**20:.0f} MiB)" if "peak_memory" in figures else ""

@@ -8,7 +8,7 @@ import torch
 
 from .loading import choose_device, load, local_builds
 from .parity import ParityError
-from .paths import available_paths, taking
+from .paths import available_paths, name_paths, taking
 from .problem import Problem, judge, make_problem, poisoned_allocations
 from .suites import select
 from .timing import time_call
@@ -27,7 +27,7 @@ def check(pattern: re.Pattern[str]) -> None:
         for name, case in cases.items():
             kernel = load(name.partition("/")[0])
             problem = make_problem(name, case, kernel, device)
-            for path in available_paths(device) if problem.fast is not False else ["portable"]:
+            for path in ["portable"] if problem.pathless or problem.fast is False else available_paths(device):
                 failures += not _print_row(name, kernel, problem, path, on_gpu)
     if failures:
         sys.exit(f"{failures} failed")
@@ -43,5 +43,5 @@ def _print_row(name: str, kernel: ModuleType, problem: Problem, path: str, timed
         error = f"{share:.2f}" if any(problem.outputs.values()) else "exact"
     except ParityError as failure:
         error, verdict = "-", f"FAILED {failure}"
-    print(_ROW.format(name, "+".join(sorted(taken)), error, time, verdict), flush=True)
+    print(_ROW.format(name, name_paths(taken), error, time, verdict), flush=True)
     return verdict == "ok"

@@ -22,6 +22,10 @@ def path_of(triton_function: Any) -> str:
     return triton_function.fn.__module__.split(".")[1]
 
 
+def name_paths(taken: set[str]) -> str:
+    return "+".join(sorted(taken)) or SHARED
+
+
 @contextmanager
 def taking(path: str) -> Iterator[set[str]]:
     """Ask for a path, and record which are taken."""

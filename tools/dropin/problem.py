@@ -14,7 +14,9 @@ from .parity import ParityError, Tolerance, compare, compare_exactly
 
 # An output larger than this is compared on a sample of its rows, and only searched for NaN elsewhere.
 _FULLY_COMPARED_ELEMENTS = 1 << 25
-_SAMPLED_ROWS = 97
+
+# Among a differentiated problem's arguments, the gradient of the first output. The function is not given it.
+OUTPUT_GRADIENT = "output_gradient"
 
 
 @dataclass
@@ -25,25 +27,32 @@ class Problem:
     outputs: dict[str, Tolerance | None]
     # The inputs' precision, for a reference that takes one.
     precision: torch.dtype | None = None
-    # The arguments whose first dimension runs over independent rows, as every output's then does.
+    # The arguments whose `row_dimension` runs over independent rows, as every output's then does.
     row_arguments: Sequence[str] = field(default=())
+    row_dimension: int = 0
+    sampled_rows: int = 97
     # Whether a fast path, where there is one, must take this call (True), must not (False), or may (None).
     fast: bool | None = True
+    # Whether the call launches only functions that every path shares, and so must take no path at all.
+    pathless: bool = False
     # The arguments that the call may leave anything in.
     scratch: Sequence[str] = field(default=())
     # Whether the outputs are arguments, which the call fills. Those in `arguments` then only give their layout.
     in_place: bool = False
     # What the reference takes instead, such as a torch function for a Triton one.
     reference_arguments: dict[str, Any] = field(default_factory=dict)
+    # The arguments whose gradients follow the function's results in `outputs`.
+    differentiated: Sequence[str] = field(default=())
 
     def call(self, api: Any, **overrides: Any) -> list[Tensor]:
         return self.call_function(getattr(api, self.function), **overrides)
 
     def call_function(self, function: Callable[..., Any], **overrides: Any) -> list[Tensor]:
         arguments = {**self.arguments, **overrides}
+        if self.differentiated:
+            return self._differentiate(function, arguments)
         if not self.in_place:
-            results = function(**arguments)
-            return [results] if isinstance(results, Tensor) else list(results)
+            return _listed(function(**arguments))
         # Fresh outputs, so that no call can pass on an earlier one's result. A reference's are in its precision.
         layouts, dtype = {name: arguments[name] for name in self.outputs}, overrides.get("precision")
         outputs = {
@@ -54,6 +63,27 @@ class Problem:
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in self.arguments.items() if isinstance(value, Tensor)}
+
+    def allowed_paths(self, wanted: str) -> list[set[str]]:
+        """What `taking(wanted)` may record of this call."""
+        if self.pathless:
+            return [set()]
+        return [{wanted}, {"portable"}] if self.fast is None else [{wanted if self.fast else "portable"}]
+
+    def _differentiate(self, function: Callable[..., Any], arguments: dict[str, Any]) -> list[Tensor]:
+        output_gradient, precision = arguments.pop(OUTPUT_GRADIENT), arguments.get("precision")
+        leaves = {}
+        for name in self.differentiated:
+            leaf = arguments[name].detach()
+            # A gradient has its tensor's dtype, and a reference's must not be rounded to the input's.
+            leaves[name] = leaf.to(torch.promote_types(leaf.dtype, precision or leaf.dtype)).requires_grad_()
+        results = _listed(function(**arguments | leaves))
+        gradients = torch.autograd.grad(results[0], list(leaves.values()), output_gradient.to(results[0].dtype))
+        return [*(result.detach() for result in results), *gradients]
+
+
+def _listed(results: Tensor | Sequence[Tensor] | None) -> list[Tensor]:
+    return [results] if isinstance(results, Tensor) else list(results or ())
 
 
 class Case(Protocol):
@@ -84,7 +114,7 @@ def judge(kernel: ModuleType, problem: Problem, results: Sequence[Tensor]) -> fl
         raise ParityError(f"expected {list(problem.outputs)}, got {len(results)} results")
     sample: dict[str, Any] = {}
     rows = compared_rows(problem, results)
-    if isinstance(rows, Tensor):
+    if rows:
         sample = {name: value[rows] for name, value in problem.tensors().items() if name in problem.row_arguments}
         for (name, tolerance), result in zip(problem.outputs.items(), results, strict=True):
             _require_numbers(name, result, tolerance is not None and tolerance.may_be_infinite)
@@ -104,12 +134,14 @@ def judge(kernel: ModuleType, problem: Problem, results: Sequence[Tensor]) -> fl
     return worst
 
 
-def compared_rows(problem: Problem, results: Sequence[Tensor]) -> Tensor | slice:
-    """All rows, or a sample spread evenly from the first to the last."""
+def compared_rows(problem: Problem, results: Sequence[Tensor]) -> tuple[Tensor | slice, ...]:
+    """An index of all rows, which is empty, or of a sample spread evenly from the last to the first."""
     first = results[0]
     if not problem.row_arguments or first.numel() <= _FULLY_COMPARED_ELEMENTS:
-        return slice(None)
-    return (torch.arange(_SAMPLED_ROWS, device=first.device) * (len(first) - 1) // (_SAMPLED_ROWS - 1)).unique()
+        return ()
+    last, steps = first.shape[problem.row_dimension] - 1, torch.arange(problem.sampled_rows, device=first.device)
+    rows = (last - steps * last // max(problem.sampled_rows - 1, 1)).unique()
+    return *[slice(None)] * problem.row_dimension, rows
 
 
 def _require_numbers(name: str, result: Tensor, may_be_infinite: bool) -> None:

@@ -1,4 +1,4 @@
-"""Timing on a GPU."""
+"""Time and memory on a GPU."""
 
 from collections.abc import Callable
 
@@ -31,6 +31,14 @@ def time_call(call: Callable[[], list[Tensor]], use_graph: bool) -> tuple[float,
     _spoil(results)
     graph.replay()
     return time, results
+
+
+def peak_memory(call: Callable[[], object]) -> int:
+    """The most bytes that the call holds at once from torch's allocator, its results included."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def card_limits() -> tuple[float, float]:

@@ -28,5 +28,11 @@ class Workload:
     bytes: float
     peers: Sequence[Peer]
     use_graph: bool = True
-    # The largest relative L2 distance between a peer's first output and ours at which their times are compared.
+    # The largest relative L2 distance between a peer's output and ours at which their times are compared.
     most_distance: float = 1e-2
+    # How many outputs that holds for, from the first on.
+    compared_outputs: int = 1
+    # Broadcasts against those outputs, and is False where they are padding, in which a peer may leave anything.
+    compared_elements: Tensor | None = None
+    # Whether to report each entrant's peak memory.
+    measure_memory: bool = False
