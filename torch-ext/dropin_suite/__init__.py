@@ -4,5 +4,6 @@ from kernels import get_kernel_dep
 
 flash_mla = get_kernel_dep("dropin-kernels/flash-mla")
 lean_attention = get_kernel_dep("dropin-kernels/lean-attention")
+vsa = get_kernel_dep("dropin-kernels/vsa")
 
-__all__ = ["flash_mla", "lean_attention"]
+__all__ = ["flash_mla", "lean_attention", "vsa"]

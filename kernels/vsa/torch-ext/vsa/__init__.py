@@ -1,0 +1,52 @@
+"""Video Sparse Attention, forward and backward, with FastVideo's interface."""
+
+from . import layers, reference
+from .masks import _map_to_index, fused_topk_mask
+from .packed import block_sparse_attn_varlen
+from .pooling import fused_block_mean
+from .raster import video_attention
+from .sparse import (
+    block_sparse_attn,
+    block_sparse_attn_128,
+    block_sparse_attn_128_bshd,
+    block_sparse_attn_256,
+    block_sparse_attn_256_bshd,
+    block_sparse_attn_from_indices,
+    block_sparse_attn_triton,
+)
+from .tiling import (
+    VSA_TILE_SIZE,
+    _canonicalize_device,
+    build_vsa_metadata,
+    construct_variable_block_sizes,
+    get_non_pad_index,
+    get_reverse_tile_partition_indices,
+    get_tile_partition_indices,
+)
+from .video import video_sparse_attn, video_sparse_attn_bshd
+
+__all__ = [
+    "VSA_TILE_SIZE",
+    "_canonicalize_device",
+    "_map_to_index",
+    "block_sparse_attn",
+    "block_sparse_attn_128",
+    "block_sparse_attn_128_bshd",
+    "block_sparse_attn_256",
+    "block_sparse_attn_256_bshd",
+    "block_sparse_attn_from_indices",
+    "block_sparse_attn_triton",
+    "block_sparse_attn_varlen",
+    "build_vsa_metadata",
+    "construct_variable_block_sizes",
+    "fused_block_mean",
+    "fused_topk_mask",
+    "get_non_pad_index",
+    "get_reverse_tile_partition_indices",
+    "get_tile_partition_indices",
+    "layers",
+    "reference",
+    "video_attention",
+    "video_sparse_attn",
+    "video_sparse_attn_bshd",
+]

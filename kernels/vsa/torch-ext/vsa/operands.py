@@ -1,0 +1,119 @@
+"""Checks of arguments, made from metadata alone."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+BLOCKS = (64, 128, 256)
+LARGEST_HEAD_SIZE = 128
+
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (*HALVES, torch.float32)
+INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+
+
+class Blocks(NamedTuple):
+    """The shape of a call's block map."""
+
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+
+
+def check_strided(
+    name: str,
+    tensor: object,
+    shape: Sequence[int | str],
+    dtypes: Sequence[torch.dtype],
+    device: torch.device | None = None,
+) -> None:
+    """Require a tensor, with any strides. A string in `shape` names a free size."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
+    fits = tensor.ndim == len(shape)
+    for size, wanted in zip(tensor.shape, shape, strict=False):
+        fits = fits and (isinstance(wanted, str) or size == wanted)
+    if not fits:
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(tensor.shape)}")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} must be on {device}, got {tensor.device}")
+
+
+def check_integer(name: str, value: int, least: int) -> None:
+    if not isinstance(value, (int, numbers.Integral, torch.SymInt)):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+
+
+def checked_triple(name: str, triple: Sequence[int], least: int = 1) -> tuple[int, int, int]:
+    if not isinstance(triple, (tuple, list)):
+        raise TypeError(f"{name} must be a tuple of three integers, got {triple!r}")
+    if len(triple) != 3:
+        raise ValueError(f"{name} must hold three integers, got {triple!r}")
+    for extent in triple:
+        check_integer(f"each of {name}", extent, least)
+    return triple[0], triple[1], triple[2]
+
+
+def checked_block(block_size: int | Sequence[int]) -> int:
+    """The slots in a block, given as a tile's three extents, a cubic tile's edge or that number itself."""
+    if isinstance(block_size, (tuple, list)):
+        block = math.prod(checked_triple("block_size", block_size))
+    elif isinstance(block_size, (int, numbers.Integral)):
+        block = int(block_size) if block_size in BLOCKS else int(block_size) ** 3
+    else:
+        raise TypeError(f"block_size must be an integer or a tuple of three, got {block_size!r}")
+    if block not in BLOCKS:
+        raise ValueError(f"block_size must describe 64, 128 or 256 slots, got {block_size!r}")
+    return block
+
+
+def checked_sizes(name: str, sizes: Tensor, blocks: int | str, device: torch.device) -> Tensor:
+    """`sizes` as the kernels read it. This costs nothing if it is contiguous int32 on `device`."""
+    check_strided(name, sizes, (blocks,), INTEGERS)
+    return sizes.to(device, torch.int32).contiguous()
+
+
+def count_blocks(name: str, length: int, block: int) -> int:
+    if length % block:
+        raise ValueError(f"{name} must have a length that is a multiple of the block's {block} slots, got {length}")
+    return length // block
+
+
+def check_qkv(q: Tensor, k: Tensor, v: Tensor, dimensions: Sequence[str]) -> None:
+    """Require that they differ in no more than q's "length"."""
+    check_strided("q", q, dimensions, HALVES)
+    if not 1 <= q.shape[-1] <= LARGEST_HEAD_SIZE:
+        raise ValueError(f"q must have a head size from 1 to {LARGEST_HEAD_SIZE}, got {q.shape[-1]}")
+    shape: list[int | str] = list(q.shape)
+    shape[dimensions.index("length")] = "length"
+    check_strided("k", k, shape, (q.dtype,), q.device)
+    check_strided("v", v, k.shape, (q.dtype,), q.device)
+
+
+def checked_blocks(q: Tensor, k: Tensor, v: Tensor, block: int, bshd: bool) -> Blocks:
+    heads, length = (2, 1) if bshd else (1, 2)
+    check_qkv(q, k, v, ("batch", "length", "heads", "d") if bshd else ("batch", "heads", "length", "d"))
+    queries, keys = count_blocks("q", q.shape[length], block), count_blocks("k", k.shape[length], block)
+    return Blocks(q.shape[0], q.shape[heads], queries, keys)
+
+
+def check_gate(name: str, gate: Tensor | None, q: Tensor) -> None:
+    if gate is not None:
+        check_strided(name, gate, q.shape, (q.dtype, torch.float32), q.device)
+
+
+def check_lists(
+    names: tuple[str, str], indices: Tensor, counts: Tensor, rows: Sequence[int | str], device: torch.device
+) -> None:
+    """Require a list of key blocks, and its length, for each of `rows`."""
+    check_strided(names[0], indices, (*rows, "width"), INTEGERS, device)
+    check_strided(names[1], counts, indices.shape[:3], INTEGERS, device)
