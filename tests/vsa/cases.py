@@ -1,0 +1,133 @@
+"""vsa's cases for the shared tests. Attention is judged with its gradients.
+
+The attention kernels are compiled for each dtype, head size, output dtype and alignment. To keep those few, most
+cases are bfloat16 with 128 channels; the others are float16 with 64, a float32 gate, and unaligned channels.
+"""
+
+from functools import partial
+
+import torch
+
+from dropin.suites.vsa.cases import Packed, Pool, Raster, Segment, Sparse, TopK, Video
+
+FP16, FP32 = torch.float16, torch.float32
+SMALL = {"dtype": FP16, "dim": 64}
+
+# Partial blocks are packed in chunks of 16 rows.
+EDGES = (64, 0, 1, 15, 16, 17, 48, 63)
+FEW = (64, 17, 64)
+
+sparse = partial(Sparse, sizes=FEW, query_blocks=1, density=1.0)
+video = partial(Video, sizes=FEW, q_sizes=(64, 33), topk=2)
+
+SEGMENTS = (
+    Segment(queries=70, keys=90, q_sizes=(50, 64), sizes=(17, 64, 64, 5)),  # the blocks overrun the sequence
+    Segment(queries=0, keys=0, q_sizes=(), sizes=()),
+    Segment(queries=30, keys=40, q_sizes=(21,), sizes=(1, 0, 30)),  # the last tokens belong to no block
+)
+SHORT = (Segment(20, 30, (64,), (10, 64)), Segment(5, 9, (64,), (9,)))
+
+PARITY = {
+    "pool": Pool((64, 1, 17, 0), heads=1),
+    "pool-fp16-d64-e128-strided": Pool((5,), block=128, batch=2, strides="strided", **SMALL),
+    "pool-fp32-d130-e5-unaligned": Pool((5, 3), block=5, heads=1, dim=130, dtype=FP32, strides="unaligned"),
+    "pool-e256-columns": Pool((256, 200), block=256, heads=1, strides="columns"),
+    "topk": TopK((1, 1, 1, 100), 20),
+    "topk-fp16-strided": TopK((2, 2, 3, 33), 7, "ties", FP16, "strided"),
+    "topk-fp32-unaligned": TopK((1, 2, 3, 33), 7, "special", FP32, "unaligned"),
+    "topk-columns": TopK((1, 2, 3, 33), 32, "ties", strides="columns"),
+    "sparse-edge-sizes": Sparse(EDGES, 3),
+    "sparse-one-map-for-the-batch": Sparse((64, 17), 2, batch=2, selection="one-map", differentiated=()),
+    "sparse-indices-int64": Sparse(FEW, 3, selection=torch.int64, differentiated=()),
+    "sparse-no-real-keys": sparse(sizes=(0,)),
+    "sparse-x16": sparse(scores="x16", query_blocks=2),
+    "sparse-rising": sparse(scores="rising", sizes=(64, 64, 64, 17)),
+    "sparse-zero-gradients": sparse(sizes=(64,), query_blocks=3, zero_gradients=True),
+    "sparse-expanded": sparse(sizes=(48,), heads=2, expanded=True),
+    "sparse-columns": sparse(sizes=(48,), strides="columns"),
+    "sparse-unaligned-d40": sparse(sizes=(64, 17), dim=40, strides="unaligned"),
+    "sparse-e128-bshd-fp16-d64": sparse(sizes=(100,), block=128, bshd=True, **SMALL),
+    "sparse-e256": sparse(sizes=(65,), block=256),
+    "packed": Packed(SEGMENTS, heads=1, spare_tokens=3),
+    "packed-full-query-blocks": Packed(SHORT[:1], query_sizes=False, strides="strided", **SMALL),
+    "video": video(),
+    "video-inference": video(sizes=(64, 17), q_sizes=(33,), topk=1, differentiated=(), block_size=4, batch=2),
+    "video-no-gate": video(sizes=(64, 17), q_sizes=(1, 64), gate="none", block_size=(4, 4, 4), topk=5),
+    "video-fp32-gate": video(sizes=(64, 17), q_sizes=(64,), gate="float32"),
+    "video-coarse-only": video(topk=0, gate_gradient=False, strides="strided", **SMALL),
+    "video-e128-bshd-fp16-d64": Video((70, 3), (90,), 1, (2, 8, 8), block=128, bshd=True, heads=2, **SMALL),
+    "raster": Raster((3, 4, 7), 0.5),
+}
+
+_MIXED = tuple(EDGES[n * n % 11 % 8] if n % 3 else 64 for n in range(37))
+_REAL = tuple(max(size, 1) for size in _MIXED)
+_LONG = _MIXED * 10
+
+
+def _scaled(sizes, block):
+    """Sizes that end in each tile of a larger block."""
+    return tuple(size + 64 * (n % (block // 64)) for n, size in enumerate(sizes))
+
+
+many = partial(Sparse, sizes=_MIXED, query_blocks=21, batch=2, heads=3)
+many_videos = partial(Video, sizes=_REAL, q_sizes=_REAL[:21], topk=9, batch=2, heads=3)
+_SEGMENTS = (*SEGMENTS, Segment(700, 1000, _REAL[:21], _MIXED), Segment(64, 0, (64,), (64,)))
+
+GPU_PARITY = {
+    "pool-many": Pool(_REAL, batch=2, heads=4),
+    "topk-many": TopK((2, 5, 301, 1440), 144),
+    "topk-many-long": TopK((1, 2, 70, 20011), 2000),
+    "sparse-nothing-selected": sparse(density=0.0),
+    "sparse-many": many(),
+    "sparse-many-one-map": many(selection="one-map"),
+    "sparse-many-fp16-d64": many(**SMALL),
+    "sparse-many-full-blocks": many(sizes=(64,) * 37),
+    "sparse-many-partial-blocks": many(sizes=(1, 15, 16, 17, 48, 63) * 6),
+    "sparse-many-few-selected": many(density=0.06),
+    "sparse-many-indices": many(selection=torch.int64),
+    "sparse-many-x4": many(scores="x4"),
+    "sparse-many-x16": many(scores="x16"),
+    "sparse-many-x16-fp16-d64": many(scores="x16", **SMALL),
+    "sparse-many-rising": many(scores="rising"),
+    "sparse-many-rising-fp16-d64": many(scores="rising", **SMALL),
+    "sparse-many-zero-gradients": many(zero_gradients=True),
+    "sparse-many-strided": many(strides="strided"),
+    "sparse-many-expanded": many(expanded=True),
+    "sparse-unaligned": sparse(strides="unaligned", heads=2),
+    "sparse-long-rows": Sparse(_LONG, 5, density=0.9),
+    "sparse-long-rows-rising": Sparse(_LONG, 5, density=0.9, scores="rising"),
+    "sparse-long-columns": Sparse(EDGES, 370, density=0.9, zero_gradients=True),
+    "sparse-many-e128": many(sizes=_scaled(_MIXED[:19], 128), block=128, query_blocks=9, zero_gradients=True),
+    "sparse-many-e256-bshd": many(sizes=_scaled(_MIXED[:11], 256), block=256, query_blocks=5, bshd=True),
+    "packed-many": Packed(_SEGMENTS, heads=3, spare_tokens=5),
+    "packed-e128": Packed([Segment(300, 200, (128, 100, 128), (65, 128, 9))] * 2, block=128),
+    "video-many": many_videos(),
+    "video-many-inference": many_videos(differentiated=()),
+    "video-many-no-gate-bshd": many_videos(gate="none", bshd=True),
+    "video-many-fp32-gate": many_videos(gate="float32"),
+    "video-many-fp16-d64-strided": many_videos(gate_gradient=False, strides="strided", **SMALL),
+    "video-many-e128": Video(_scaled(_REAL[:19], 128), _scaled(_REAL[:9], 128), 5, 128, block=128, heads=3),
+    "video-many-e256-bshd": Video(
+        _scaled(_REAL[:11], 256), _scaled(_REAL[:5], 256), 4, (4, 8, 8), block=256, heads=3, bshd=True
+    ),
+    "raster-many": Raster((9, 14, 13), 0.8, batch=2, heads=2, strides="strided"),
+    "raster-e128-no-gate": Raster((5, 14, 17), 0.7, (2, 8, 8), gate=False, heads=2),
+}
+
+REPLAYED = ["pool-many", "topk-many", "sparse-many", "sparse-many-indices", "packed-many", "video-many", "raster-many"]
+
+TRACED = ["pool", "topk-columns", "sparse-columns", "packed-full-query-blocks", "video-inference", "raster"]
+
+
+def compiled_calls(kernel, path):
+    cases = [video(), video(**SMALL) if path == "hopper" else TopK((1, 1, 2, 3), 2)]
+    return [case.build(kernel) for case in cases]
+
+
+# Top-k is compiled for whether its rows are aligned, which follows from their length.
+SWEPT_VARIANTS = {"select_in_registers": 2}
+
+
+def swept_calls(kernel):
+    for batch, queries, keys, topk in ((1, 1, 3, 1), (2, 16, 16, 16), (3, 5, 33, 7)):
+        yield video(batch=batch, q_sizes=(64,) * queries, sizes=(64,) * keys, topk=topk).build(kernel)
