@@ -1,0 +1,79 @@
+"""One warpgroup's matrix products, and their register layouts."""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language import constexpr, shared_memory_descriptor, tensor
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
+
+from ..shared.plan import TILE, Plan
+from ..shared.strided import Strided
+from ..shared.tiles import Place, tile_at
+
+
+@gluon.constexpr_function
+def product_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.constexpr_function
+def memory_layout(dim: int) -> gl.BlockedLayout:
+    """Sixteen contiguous bytes to a thread."""
+    return gl.BlockedLayout([1, 8], [256 // dim, dim // 8], [4, 1], [1, 0])
+
+
+SCORES = constexpr(product_layout(TILE.value))
+
+
+@gluon.jit
+def coordinates(DIM: constexpr, LAYOUT: constexpr) -> Any:
+    """A tile's rows and channels."""
+    return gl.arange(0, TILE, gl.SliceLayout(1, LAYOUT))[:, None], gl.arange(0, DIM, gl.SliceLayout(0, LAYOUT))[None, :]
+
+
+@gluon.jit
+def load_own(x: Strided, place: Place, DIM: constexpr) -> tensor:
+    row, channel = coordinates(DIM, memory_layout(DIM))
+    return gl.load(tile_at(x, place, row, channel))
+
+
+@gluon.jit
+def as_left_side(own: tensor, free_stage: shared_memory_descriptor) -> tensor:
+    """Rearranged for `start_scores`. Scratch for it would cost a multiprocessor one of its programs."""
+    free_stage.store(own)
+    left = free_stage.load(gl.DotOperandLayout(0, SCORES, 2))
+    fence_async_shared()  # TMA writes the stage next
+    return left
+
+
+@gluon.jit
+def zero_tile(DIM: constexpr) -> tensor:
+    return gl.zeros([TILE, DIM], gl.float32, product_layout(DIM))
+
+
+@gluon.jit
+def start_scores(left: gl.base_value, right: shared_memory_descriptor) -> Any:
+    return warpgroup_mma(left, right.permute((1, 0)), zero_tile(TILE), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def as_operand(weights: tensor, right: shared_memory_descriptor) -> tensor:
+    """Rounded, for a product with `right`."""
+    LAYOUT: constexpr = gl.DotOperandLayout(0, product_layout(right.shape[1]), 2)
+    return gl.convert_layout(weights.to(right.dtype), LAYOUT, assert_trivial=True)
+
+
+@gluon.jit
+def along_rows(x: tensor, like: tensor) -> tensor:
+    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def fill_gaps(scores: tensor, plan: Plan, tile: tensor, FILLING: constexpr) -> tensor:
+    """Replace the columns that stand for no row."""
+    sizes = 0
+    for chunk in gl.static_range(4):
+        sizes |= (gl.load(plan.entries + 4 * tile + chunk) & 31) << 8 * chunk
+    column = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))
+    return gl.where((column % 16 < (sizes >> column // 16 * 8 & 31))[None, :], scores, FILLING)

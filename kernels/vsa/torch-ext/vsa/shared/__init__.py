@@ -1,0 +1,1 @@
+"""Triton functions that both paths use: pooling, selection, planning and the epilogues."""

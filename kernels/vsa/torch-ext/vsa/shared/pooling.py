@@ -1,0 +1,39 @@
+"""The mean of each block, and its gradient. A program has one block and up to CHANNELS of its channels."""
+
+import triton
+import triton.language as tl
+
+from .strided import Strided, nth_row, row_start
+
+
+@triton.jit(do_not_specialize=["heads", "blocks"], do_not_specialize_on_alignment=["sizes"])
+def average_blocks(
+    x: Strided, sizes: tl.tensor, means: tl.tensor, heads: tl.tensor, blocks: tl.tensor,
+    BLOCK: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
+) -> None:  # fmt: skip
+    number = tl.program_id(0)
+    block, channel = number % blocks, tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+    start = row_start(x, number // blocks // heads, number // blocks % heads, block.to(tl.int64) * BLOCK)
+    size = tl.load(sizes + block)
+    total = tl.zeros([CHANNELS], tl.float32)
+    for first in range(0, BLOCK, ROWS):
+        row = first + tl.arange(0, ROWS)[:, None]
+        inside = ((row < BLOCK) | (BLOCK % ROWS == 0)) & ((channel[None, :] < DIM) | (DIM % CHANNELS == 0))
+        total += tl.sum(
+            tl.load(start + row.to(tl.int64) * x.row_stride + channel[None, :], inside, 0.0).to(tl.float32), 0
+        )
+    tl.store(means + number.to(tl.int64) * DIM + channel, tl.div_rn(total, size.to(tl.float32)), channel < DIM)
+
+
+@triton.jit(do_not_specialize=["heads", "blocks"], do_not_specialize_on_alignment=["sizes"])
+def spread_gradient(
+    grad: Strided, sizes: tl.tensor, spread: tl.tensor, heads: tl.tensor, blocks: tl.tensor,
+    BLOCK: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
+) -> None:  # fmt: skip
+    number = tl.program_id(0)
+    channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    share = tl.load(nth_row(grad, number, heads, blocks) + channel, channel < DIM, 0.0).to(tl.float32)
+    share = tl.div_rn(share, tl.load(sizes + number % blocks).to(tl.float32))
+    for first in range(0, BLOCK, ROWS):
+        row = first + tl.arange(0, ROWS)[:, None]
+        tl.store(spread + (number.to(tl.int64) * BLOCK + row) * DIM + channel, share, (row < BLOCK) & (channel < DIM))
