@@ -1,6 +1,5 @@
 """The gradients, in two kernels that each own what they write: there are no atomics, so runs repeat bitwise."""
 
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
