@@ -1,9 +1,11 @@
 """vsa's cases for the shared tests. Attention is judged with its gradients.
 
 The attention kernels are compiled for each dtype, head size, output dtype and alignment. To keep those few, most
-cases are bfloat16 with 128 channels; the others are float16 with 64, a float32 gate, and unaligned channels.
+cases are bfloat16 with 128 channels or float16 with 64.
 """
 
+import itertools
+import re
 from functools import partial
 
 import torch
@@ -81,6 +83,9 @@ GPU_PARITY = {
     "sparse-many": many(),
     "sparse-many-one-map": many(selection="one-map"),
     "sparse-many-fp16-d64": many(**SMALL),
+    "sparse-many-fp16": many(dtype=FP16),
+    "sparse-many-d64": many(dim=64),
+    "sparse-many-rising-d64": many(scores="rising", dim=64),
     "sparse-many-full-blocks": many(sizes=(64,) * 37),
     "sparse-many-partial-blocks": many(sizes=(1, 15, 16, 17, 48, 63) * 6),
     "sparse-many-few-selected": many(density=0.06),
@@ -105,6 +110,7 @@ GPU_PARITY = {
     "video-many-inference": many_videos(differentiated=()),
     "video-many-no-gate-bshd": many_videos(gate="none", bshd=True),
     "video-many-fp32-gate": many_videos(gate="float32"),
+    "video-many-fp32-gate-d64": many_videos(gate="float32", dim=64),
     "video-many-fp16-d64-strided": many_videos(gate_gradient=False, strides="strided", **SMALL),
     "video-many-e128": Video(_scaled(_REAL[:19], 128), _scaled(_REAL[:9], 128), 5, 128, block=128, heads=3),
     "video-many-e256-bshd": Video(
@@ -122,6 +128,18 @@ TRACED = ["pool", "topk-columns", "sparse-columns", "packed-full-query-blocks", 
 def compiled_calls(kernel, path):
     cases = [video(), video(**SMALL) if path == "hopper" else TopK((1, 1, 2, 3), 2)]
     return [case.build(kernel) for case in cases]
+
+
+def check_binary(binary):
+    """ptxas can put the weights in the registers of a program's own tile, which the next step still needs."""
+    if "wgmma" not in binary.asm.get("ptx", ""):
+        return
+    # Only the products that take the weights have a transposed right side.
+    products = re.findall(r"HGMMA\S+ R\d+, (?:(R\d+), )?gdesc\[\w+\](\.tnspB)?", binary.asm["sass"])
+    runs = [{left for left, _ in run} - {""} for _, run in itertools.groupby(products, key=lambda each: each[1])]
+    assert len(runs) >= 2
+    for own, weights in itertools.pairwise(runs):
+        assert not own & weights, (binary.name, own & weights)
 
 
 # Top-k is compiled for whether its rows are aligned, which follows from their length.

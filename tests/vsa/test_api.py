@@ -137,6 +137,16 @@ def test_gradient_of_lse_is_ignored(vsa, draw):
     assert_equal(gradients(1), gradients(0))
 
 
+def test_nan_in_query_padding_stays_in_its_own_outputs(vsa, draw, path):
+    problem = draw(cases.sparse(sizes=(64, 17), query_blocks=2))
+    q, real = problem.arguments["q"].clone(), 64 + 17
+    q[:, :, real:], problem.arguments[OUTPUT_GRADIENT][:, :, real:] = torch.nan, 0
+    with taking(path):
+        out, _, *gradients = problem.call(vsa, q=q)
+        clean_out, _, *clean_gradients = problem.call(vsa)
+    assert_equal([out[:, :, :real], *gradients], [clean_out[:, :, :real], *clean_gradients])
+
+
 def test_autocast_changes_nothing(vsa, device, draw):
     problem = draw(ONE_TILE)
     with torch.autocast(device, torch.float16):

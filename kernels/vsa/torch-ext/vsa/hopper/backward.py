@@ -49,7 +49,7 @@ def query_gradient(
     q: Strided, grad: Strided, k_descriptor: tensor_descriptor, k: Strided, v_descriptor: tensor_descriptor, v: Strided,
     statistics: tensor, used_rows: tensor, dq: Gradient, DIM: constexpr,
 ) -> None:  # fmt: skip
-    """A warpgroup has one tile of queries and of their gradients in registers, and three stages."""
+    """A warpgroup has one tile of queries and of their gradients, and three stages."""
     place = locate(gl.program_id(0), first, heads, tiles, tiles_per_block)
     used = gl.load(used_rows + place.number)
     plan = open_plan(plans, place.plan, used > 0)

@@ -1,4 +1,4 @@
-"""Attention. A warpgroup has one query tile, in registers, and two stages each of keys and values."""
+"""Attention. A warpgroup has one query tile, and two stages each of keys and values."""
 
 from typing import Any
 

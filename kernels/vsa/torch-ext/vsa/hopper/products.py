@@ -10,6 +10,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ..shared.plan import TILE, Plan
 from ..shared.strided import Strided
 from ..shared.tiles import Place, tile_at
+from .compat import sync_warps
+from .fetch import tile_layout
 
 
 @gluon.constexpr_function
@@ -39,11 +41,26 @@ def load_own(x: Strided, place: Place, DIM: constexpr) -> tensor:
 
 
 @gluon.jit
-def as_left_side(own: tensor, free_stage: shared_memory_descriptor) -> tensor:
-    """Rearranged for `start_scores`. Scratch for it would cost a multiprocessor one of its programs."""
-    free_stage.store(own)
-    left = free_stage.load(gl.DotOperandLayout(0, SCORES, 2))
-    fence_async_shared()  # TMA writes the stage next
+def _in_shared_memory(own: tensor) -> shared_memory_descriptor:
+    left = gl.allocate_shared_memory(own.dtype, own.shape, tile_layout(2), own)
+    fence_async_shared()
+    sync_warps()  # a warp's products read rows that others stored
+    return left
+
+
+@gluon.jit
+def as_left_side(own: tensor, free_stage: shared_memory_descriptor) -> Any:
+    """For `start_scores`: in registers, unless it has the shape of the weights.
+
+    ptxas would give both the same registers, and so lose this tile after one step.
+    """
+    if own.shape[1] == TILE:
+        left = _in_shared_memory(own)
+    else:
+        # Scratch for the rearrangement would cost a multiprocessor one of its programs.
+        free_stage.store(own)
+        left = free_stage.load(gl.DotOperandLayout(0, SCORES, 2))
+        fence_async_shared()  # TMA writes the stage next
     return left
 
 

@@ -58,7 +58,8 @@ def query_gradient(
     DIM: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     place = locate(tl.program_id(0), first, heads, tiles, tiles_per_block)
-    plan = open_plan(plans, place.plan, tl.load(used_rows + place.number) > 0)
+    used = tl.load(used_rows + place.number)
+    plan = open_plan(plans, place.plan, used > 0)
     slot, channel = tl.arange(0, TILE), tl.arange(0, CHANNELS)[None, :]
     queries, g = load_tile(q, place, slot[:, None], channel, DIM), load_tile(grad, place, slot[:, None], channel, DIM)
     lse, delta = load_statistics(statistics, place, slot[:, None])
@@ -68,7 +69,7 @@ def query_gradient(
         keys, values = _gather(k, place, rows, real, channel, DIM), _gather(v, place, rows, real, channel, DIM)
         weights = tl.exp2(tl.where(real[None, :], tl.dot(queries, keys.T) * (DIM**-0.5 * LOG2E) - lse, float("-inf")))
         total = tl.dot((weights * (tl.dot(g, values.T) - delta)).to(keys.dtype), keys, total)
-    store_gradient(dq, place, slot[:, None], channel, total * DIM**-0.5, DIM)
+    store_gradient(dq, place, slot[:, None], channel, tl.where(slot[:, None] < used, total * DIM**-0.5, 0.0), DIM)
 
 
 @triton.jit(do_not_specialize=(*GRID_ARGUMENTS, "query_slots"), do_not_specialize_on_alignment=["sizes"])
