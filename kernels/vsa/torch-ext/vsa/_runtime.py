@@ -65,14 +65,14 @@ def _gluon_supported(version: str) -> bool:
     return supported
 
 
-def check_tensor(
+def check_strided(
     name: str,
     tensor: object,
     shape: Sequence[int | str],
     dtypes: Sequence[torch.dtype],
     device: torch.device | None = None,
 ) -> None:
-    """Require a tensor with a contiguous last dimension. A string in `shape` names a free size."""
+    """Require a tensor, with any strides. A string in `shape` names a free size."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.dtype not in dtypes:
@@ -85,7 +85,18 @@ def check_tensor(
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(sizes)}")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} must be on {device}, got {tensor.device}")
-    if tensor.stride(-1) != 1 and sizes[-1] > 1 and tensor.numel() > 0:
+
+
+def check_tensor(
+    name: str,
+    tensor: Tensor,
+    shape: Sequence[int | str],
+    dtypes: Sequence[torch.dtype],
+    device: torch.device | None = None,
+) -> None:
+    """Also require a contiguous last dimension."""
+    check_strided(name, tensor, shape, dtypes, device)
+    if tensor.stride(-1) != 1 and tensor.shape[-1] > 1 and tensor.numel() > 0:
         raise ValueError(f"{name} must be contiguous in its last dimension, got strides {tensor.stride()}")
 
 

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from . import selection
 from ._ops import add_op_namespace_prefix, ops
-from .operands import FLOATS, Blocks, check_integer, check_strided
+from ._runtime import check_strided
+from .operands import FLOATS, Blocks, check_integer
 
 
 def fused_topk_mask(scores: Tensor, topk: int) -> Tensor:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ._runtime import check_strided
+
 BLOCKS = (64, 128, 256)
 LARGEST_HEAD_SIZE = 128
 
@@ -23,27 +25,6 @@ class Blocks(NamedTuple):
     heads: int
     queries: int
     keys: int
-
-
-def check_strided(
-    name: str,
-    tensor: object,
-    shape: Sequence[int | str],
-    dtypes: Sequence[torch.dtype],
-    device: torch.device | None = None,
-) -> None:
-    """Require a tensor, with any strides. A string in `shape` names a free size."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-    if tensor.dtype not in dtypes:
-        raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
-    fits = tensor.ndim == len(shape)
-    for size, wanted in zip(tensor.shape, shape, strict=False):
-        fits = fits and (isinstance(wanted, str) or size == wanted)
-    if not fits:
-        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(tensor.shape)}")
-    if device is not None and tensor.device != device:
-        raise ValueError(f"{name} must be on {device}, got {tensor.device}")
 
 
 def check_integer(name: str, value: int, least: int) -> None:

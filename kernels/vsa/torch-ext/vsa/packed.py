@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .operands import INTEGERS, check_lists, check_qkv, check_strided, checked_block, checked_sizes
+from ._runtime import check_strided
+from .operands import INTEGERS, check_lists, check_qkv, checked_block, checked_sizes
 from .padding import pad, unpad
 from .sparse_ops import attend_by_indices
 

@@ -8,7 +8,8 @@ from torch.autograd.function import once_differentiable
 
 from . import pooling_launch
 from ._ops import add_op_namespace_prefix, ops
-from .operands import FLOATS, check_integer, check_strided, checked_sizes, count_blocks
+from ._runtime import check_strided
+from .operands import FLOATS, check_integer, checked_sizes, count_blocks
 
 
 def fused_block_mean(x: Tensor, variable_block_sizes: Tensor, block_elements: int) -> Tensor:

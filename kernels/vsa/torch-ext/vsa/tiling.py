@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .operands import BLOCKS, INTEGERS, check_integer, check_strided, checked_triple
+from ._runtime import check_strided
+from .operands import BLOCKS, INTEGERS, check_integer, checked_triple
 
 VSA_TILE_SIZE = (4, 4, 4)
 
