@@ -9,7 +9,6 @@ from dropin.problem import compared_rows, judge, make_problem, poisoned_allocati
 
 from .harness.discovery import each_case
 
-MOST_SCRATCH_BYTES = 128 << 20
 LARGEST_COPIED_INPUT_BYTES = 64 << 20
 REPEATS = 3
 
@@ -27,7 +26,7 @@ def run_within_scratch(kernel, problem, path):
     before = torch.cuda.memory_allocated()
     results = run(kernel, problem, path)
     scratch = torch.cuda.max_memory_allocated() - before - sum(result.nbytes for result in results)
-    assert scratch <= MOST_SCRATCH_BYTES
+    assert scratch <= problem.most_scratch_bytes
     return results
 
 

@@ -43,6 +43,8 @@ class Problem:
     reference_arguments: dict[str, Any] = field(default_factory=dict)
     # The arguments whose gradients follow the function's results in `outputs`.
     differentiated: Sequence[str] = field(default=())
+    # What the call may allocate on a GPU beside its results.
+    most_scratch_bytes: int = 128 << 20
 
     def call(self, api: Any, **overrides: Any) -> list[Tensor]:
         return self.call_function(getattr(api, self.function), **overrides)
