@@ -70,11 +70,12 @@ def race(kernel: ModuleType, workload: Workload, skipped_peers: re.Pattern[str])
 
     with recording_paths() as taken:
         problem.call(kernel)
-    figures, results = _measure(lambda: problem.call(kernel), workload)
+    figures, results = _measure(problem.bind(kernel), workload)
     record: dict[str, Any] = {**figures, "flops": workload.flops, "bytes": workload.bytes}
     record |= {"path": name_paths(taken), "peers": peers, "failed_peers": failed_peers}
     try:
-        record["error_over_allowed"] = judge(kernel, problem, results)
+        # The timed calls built on one another's updates, whereas the reference starts afresh.
+        record["error_over_allowed"] = judge(kernel, problem, problem.call(kernel) if problem.updated else results)
         for name, outputs in peer_outputs.items():
             distance = _distance(results, outputs, workload.compared_elements)
             if not distance <= workload.most_distance:
@@ -88,8 +89,14 @@ def race(kernel: ModuleType, workload: Workload, skipped_peers: re.Pattern[str])
 
 
 def _measure(call: Call, workload: Workload) -> tuple[dict[str, float], list[Tensor]]:
-    time, results = time_call(call, workload.use_graph)
-    return {"us": time} | ({"peak_memory": peak_memory(call)} if workload.measure_memory else {}), results
+    def repeat() -> list[Tensor]:
+        for _ in range(workload.repeats):
+            results = call()
+        return results
+
+    time, results = time_call(repeat, workload.use_graph)
+    memory = {"peak_memory": peak_memory(call)} if workload.measure_memory else {}
+    return {"us": time / workload.repeats} | memory, results
 
 
 def _distance(ours: list[Tensor], theirs: list[Tensor], compared: Tensor | None) -> float:

@@ -37,7 +37,7 @@ def _print_row(name: str, kernel: ModuleType, problem: Problem, path: str, timed
     with taking(path) as taken:
         with poisoned_allocations():
             results = problem.call(kernel)
-        time = f"{time_call(lambda: problem.call(kernel), use_graph=True)[0]:.1f} us" if timed else "-"
+        time = f"{time_call(problem.bind(kernel), use_graph=True)[0]:.1f} us" if timed else "-"
     try:
         share, verdict = judge(kernel, problem, results), "ok"
         error = f"{share:.2f}" if any(problem.outputs.values()) else "exact"

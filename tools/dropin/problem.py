@@ -45,6 +45,8 @@ class Problem:
     differentiated: Sequence[str] = field(default=())
     # What the call may allocate on a GPU beside its results.
     most_scratch_bytes: int = 128 << 20
+    # The arguments that the call changes, such as a cache. It gets copies, which follow its results in `outputs`.
+    updated: Sequence[str] = field(default=())
 
     def call(self, api: Any, **overrides: Any) -> list[Tensor]:
         return self.call_function(getattr(api, self.function), **overrides)
@@ -54,7 +56,8 @@ class Problem:
         if self.differentiated:
             return self._differentiate(function, arguments)
         if not self.in_place:
-            return _listed(function(**arguments))
+            copies = self._copy_updated(arguments)
+            return [*_listed(function(**arguments | copies)), *copies.values()]
         # Fresh outputs, so that no call can pass on an earlier one's result. A reference's are in its precision.
         layouts, dtype = {name: arguments[name] for name in self.outputs}, overrides.get("precision")
         outputs = {
@@ -62,6 +65,13 @@ class Problem:
         }
         function(**arguments | outputs)
         return list(outputs.values())
+
+    def bind(self, api: Any) -> Callable[[], list[Tensor]]:
+        """The call to time. It changes the same copies of the `updated` arguments each time, and leaves them out."""
+        if not self.updated:
+            return lambda: self.call(api)
+        arguments = self.arguments | self._copy_updated(self.arguments)
+        return lambda: _listed(getattr(api, self.function)(**arguments))
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in self.arguments.items() if isinstance(value, Tensor)}
@@ -71,6 +81,10 @@ class Problem:
         if self.pathless:
             return [set()]
         return [{wanted}, {"portable"}] if self.fast is None else [{wanted if self.fast else "portable"}]
+
+    def _copy_updated(self, arguments: dict[str, Any]) -> dict[str, Tensor]:
+        originals = {name: arguments[name] for name in self.updated}
+        return {name: x.new_empty_strided(x.shape, x.stride()).copy_(x) for name, x in originals.items()}
 
     def _differentiate(self, function: Callable[..., Any], arguments: dict[str, Any]) -> list[Tensor]:
         output_gradient, precision = arguments.pop(OUTPUT_GRADIENT), arguments.get("precision")
@@ -84,8 +98,12 @@ class Problem:
         return [*(result.detach() for result in results), *gradients]
 
 
-def _listed(results: Tensor | Sequence[Tensor] | None) -> list[Tensor]:
-    return [results] if isinstance(results, Tensor) else list(results or ())
+def _listed(results: Any) -> list[Tensor]:
+    """The tensors among a function's results, in order, those of a dict included."""
+    if isinstance(results, Tensor):
+        return [results]
+    parts = results.values() if isinstance(results, dict) else results or ()
+    return [tensor for part in parts for tensor in _listed(part)]
 
 
 class Case(Protocol):

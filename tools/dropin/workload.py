@@ -36,3 +36,5 @@ class Workload:
     compared_elements: Tensor | None = None
     # Whether to report each entrant's peak memory.
     measure_memory: bool = False
+    # The calls in one timed run, for a kernel as short as the timer's own overhead.
+    repeats: int = 1
