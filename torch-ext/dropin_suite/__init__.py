@@ -4,6 +4,7 @@ from kernels import get_kernel_dep
 
 flash_mla = get_kernel_dep("dropin-kernels/flash-mla")
 lean_attention = get_kernel_dep("dropin-kernels/lean-attention")
+sconv = get_kernel_dep("dropin-kernels/sconv")
 vsa = get_kernel_dep("dropin-kernels/vsa")
 
-__all__ = ["flash_mla", "lean_attention", "vsa"]
+__all__ = ["flash_mla", "lean_attention", "sconv", "vsa"]

@@ -1,0 +1,71 @@
+"""The argument checks that several functions share. They read shapes, dtypes and devices, never values."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._runtime import check_strided
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+INDICES = (torch.int32, torch.int64)
+INTEGERS = (*INDICES, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+BOOL = (torch.bool,)
+
+LARGEST_WIDTH = 8
+# Token counts and offsets are int32, and a kernel's last block may reach a little past the last token.
+LARGEST_COUNT = 2**31 - 2**16
+
+
+def checked_count(name: str, value: Any, least: int = 0) -> int:
+    # `operator.index` would fix a size that torch.compile treats as dynamic.
+    if not isinstance(value, (int, torch.SymInt)):
+        if isinstance(value, Tensor) or not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be an integer, got {value!r}")
+        value = operator.index(value)
+    if not least <= value <= LARGEST_COUNT:
+        raise ValueError(f"{name} must be from {least} to {LARGEST_COUNT}, got {value}")
+    return value
+
+
+def is_silu(activation: object) -> bool:
+    if activation is not None and activation not in ("silu", "swish"):
+        raise ValueError(f"activation must be None, 'silu' or 'swish', got {activation!r}")
+    return activation is not None
+
+
+def check_weight(weight: Tensor, channels: int, dtypes: Sequence[torch.dtype], device: torch.device) -> None:
+    check_strided("weight", weight, (channels, "W"), dtypes, device)
+    if not 2 <= weight.shape[1] <= LARGEST_WIDTH:
+        raise ValueError(f"weight must have a width from 2 to {LARGEST_WIDTH}, got shape {list(weight.shape)}")
+
+
+def check_convolution(x: Tensor, weight: Tensor, sconv_cache: Tensor) -> None:
+    check_strided("x", x, ("T", "D"), FLOATS)
+    channels, dtypes, device = x.shape[1], (x.dtype,), x.device
+    check_weight(weight, channels, dtypes, device)
+    check_strided("sconv_cache", sconv_cache, ("slots", weight.shape[1] - 1, channels), dtypes, device)
+
+
+def check_cache(sconv_cache: Tensor) -> None:
+    """For a call without a weight to give the width."""
+    check_strided("sconv_cache", sconv_cache, ("slots", "W - 1", "D"), FLOATS)
+    if sconv_cache.shape[1] >= LARGEST_WIDTH:
+        shape = list(sconv_cache.shape)
+        raise ValueError(f"sconv_cache must have at most {LARGEST_WIDTH - 1} rows in a slot, got shape {shape}")
+
+
+def check_cache_mask(cache_mask: Tensor, batch: int, device: torch.device) -> None:
+    is_flat = isinstance(cache_mask, Tensor) and cache_mask.ndim == 1
+    check_strided("cache_mask", cache_mask, (batch,) if is_flat else (batch, 1, 1), BOOL, device)
+
+
+def check_covers(
+    name: str, vector: Any, batch: int, dtypes: Sequence[torch.dtype], device: torch.device | None = None
+) -> None:
+    """Require an entry for each sequence. Servers pass longer buffers, whose other entries are never read."""
+    check_strided(name, vector, ("B",), dtypes, device)
+    if vector.shape[0] < batch:
+        raise ValueError(f"{name} must have at least {batch} entries, got {vector.shape[0]}")

@@ -1,0 +1,1 @@
+"""The Triton kernels and their launches. Every GPU runs these, as does the interpreter."""

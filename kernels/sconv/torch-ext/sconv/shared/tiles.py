@@ -1,0 +1,45 @@
+"""Tile sizes, as pure functions of shapes."""
+
+from typing import NamedTuple
+
+
+class Tile(NamedTuple):
+    rows: int
+    channels: int
+    warps: int
+
+    @property
+    def span(self) -> int:
+        """The channels of one thread, when a row is spread over all of them."""
+        return max(self.channels // (32 * self.warps), 1)
+
+    def programs(self, rows: int, channels: int) -> int:
+        return -(-rows // self.rows) * -(-channels // self.channels)
+
+
+def prefill_tile(tokens: int, sequences: int, channels: int) -> Tile:
+    if tokens < 32 * sequences or tokens * channels < 1 << 21:
+        return Tile(4, 256, 4)
+    return Tile(8, 512, 4)
+
+
+def decode_tile(channels: int) -> Tile:
+    """Two rows share a load of the taps. Any batch is as fast with this as with a tile of its own."""
+    return Tile(2, 512, 4) if channels > 512 else Tile(1, 256, 4)
+
+
+def uniform_metadata_tile() -> Tile:
+    return Tile(256, 1, 8)
+
+
+def window_tile(kept: int) -> Tile:
+    """One window of the cache, whole."""
+    return Tile(1 << (kept - 1).bit_length(), 512, 4)
+
+
+def dense_tile(channels_last: bool) -> Tile:
+    return Tile(32, 64, 4) if channels_last else Tile(128, 16, 4)
+
+
+def step_tile(length: int) -> Tile:
+    return Tile(1 if length == 1 else 8, 128, 4)

@@ -1,0 +1,151 @@
+"""sconv's cases for the shared tests.
+
+Prefill has one route for a tile inside a sequence and another for a tile that meets a boundary, so its lengths include
+some longer than a tile and some shorter than a window.
+"""
+
+import torch
+
+from dropin.suites.sconv.cases import (
+    AcceptDrafts,
+    Decode,
+    DecodeMetadata,
+    ExtendMetadata,
+    GatherScatter,
+    Prefill,
+    SaveWindows,
+    Update,
+)
+from dropin.suites.sconv.dense import Dense, Step
+
+BF16, FP16, FP32, I32, I64 = torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64
+
+MIXED = (19, 0, 1, 2, 3)
+SHORT = (0, 1, 1, 2, 2, 3, 4, 9)
+# Between them, every width, dtype and layout. The channel counts are odd, or not a multiple of any block.
+LAYERS = {
+    "w2-fp16": {"width": 2, "dtype": FP16, "channels": 1},
+    "w3-fp32-reversed": {"width": 3, "dtype": FP32, "channels": 13, "layout": "reversed"},
+    "w4": {},
+    "w5-sliced-int64": {"width": 5, "layout": "sliced", "index_dtype": I64},
+    "w8-fp32": {"width": 8, "dtype": FP32, "channels": 40},
+}
+_MORE_LAYERS = {"w6-fp16": {"width": 6, "dtype": FP16, "channels": 7}, "w7": {"width": 7, "channels": 16}}
+
+PARITY = {
+    **{f"prefill-{name}": Prefill(MIXED, **layer) for name, layer in (LAYERS | _MORE_LAYERS).items()},
+    **{f"decode-{name}": Decode(4, **layer) for name, layer in (LAYERS | _MORE_LAYERS).items()},
+    **{f"update-{name}": Update(SHORT, **layer) for name, layer in LAYERS.items()},
+    "prefill-silu-surplus": Prefill((5, 0, 2), surplus=9, activation="silu"),
+    "prefill-swish-no-residual": Prefill((11,), activation="swish", residual=False, channels=301),
+    "prefill-is-decode": Prefill((1,) * 8, is_decode=True),
+    "prefill-no-tokens": Prefill((0, 0)),
+    "prefill-no-sequences": Prefill(()),
+    "prefill-no-channels": Prefill((3,), channels=0),
+    "decode-silu-flat-mask": Decode(4, activation="silu", flat_mask=True, channels=301),
+    "decode-swish-no-residual": Decode(2, activation="swish", residual=False),
+    "decode-tracking": Decode(8, tracked_rows=8, layout="sliced", index_dtype=I64),
+    "decode-short-tracking": Decode(7, tracked_rows=4, channels=528),
+    "decode-empty": Decode(0),
+    "update-two-blocks": Update((1, 2), channels=1100),
+    "update-empty": Update(()),
+    "windows": SaveWindows(4, 4),
+    "windows-flat-spare-drafts": SaveWindows(2, 2, spare_drafts=1, flat=True, width=8, dtype=FP32, layout="sliced"),
+    "windows-no-rows": SaveWindows(0, 4),
+    "windows-no-drafts": SaveWindows(2, 0),
+    "windows-no-history": SaveWindows(2, 2, width=1),
+    "gather": GatherScatter(8),
+    "gather-uint8-reversed": GatherScatter(4, tokens=250, row_dtype=torch.uint8, width=6, layout="reversed"),
+    "gather-empty": GatherScatter(0),
+    "accept-flat": AcceptDrafts(8, 4, flat=True),
+    "accept-tracking": AcceptDrafts(16, 4, tracking=True),
+    "accept-tracking-w8-reversed": AcceptDrafts(8, 2, tracking=True, width=8, layout="reversed", index_dtype=I64),
+    "accept-empty": AcceptDrafts(0, 4, flat=True),
+    "decode-metadata": DecodeMetadata(300),
+    "decode-metadata-empty": DecodeMetadata(0),
+    **{f"extend-metadata-mode{mode}": ExtendMetadata((*MIXED, 0, 600), mode, surplus=5) for mode in (0, 1, 2)},
+    "extend-metadata-mode3": ExtendMetadata((3,) * 100, 3, surplus=7, layout="sliced"),
+    "extend-metadata-no-drafts": ExtendMetadata((0,) * 3, 3, surplus=2),
+    "extend-metadata-many": ExtendMetadata((0, 0, 1) * 700, 2, surplus=1, index_dtype=I64, layout="sliced"),
+    "extend-metadata-empty": ExtendMetadata((), 1),
+    "dense": Dense(2, 40, 37),
+    "dense-silu-bias-bf16": Dense(1, 70, 9, 3, BF16, bias=True, activation="silu"),
+    "dense-tokens-last-dilated": Dense(1, 5, 140, 2, FP16, FP32, channels_last=False, dilation=3),
+    "dense-packed": Dense(2, 16, 20, 5, packed=True, activation="swish", dilation=2),
+    "dense-shorter-than-window": Dense(1, 16, 2, 8, bias=True),
+    "dense-empty": Dense(2, 16, 0, bias=True),
+    "step": Step(2, 130, 1),
+    "step-many-tokens": Step(1, 16, 11, 3, BF16, bias=True, activation="silu", kept=2, channels_last=False),
+    "step-long-state": Step(1, 16, 2, 8, FP16, FP32, kept=10, state_dtype=BF16),
+    "step-no-tokens": Step(1, 16, 0),
+}
+
+_RAGGED = (2000, 0, 1, 2, 3, 4, 5, 15, 16, 17, 31, 32, 33, 777, 0, 64, 1000)
+_WIDE = {name: layer | {"channels": 1024 + layer.get("channels", 0)} for name, layer in (LAYERS | _MORE_LAYERS).items()}
+
+GPU_PARITY = {
+    **{f"full-prefill-{name}": Prefill(_RAGGED, surplus=21, **layer) for name, layer in _WIDE.items()},
+    **{f"full-decode-{name}": Decode(301, tracked_rows=290, **layer) for name, layer in _WIDE.items()},
+    **{f"full-prefill-d{d}": Prefill(_RAGGED, channels=d, activation="silu") for d in (128, 2048, 6144)},
+    **{f"full-decode-b{b}-d{d}": Decode(b, channels=d) for b in (1, 17, 64, 257) for d in (128, 6144)},
+    "full-verify": Prefill((4,) * 300, channels=6144),
+    "full-update": Update(_RAGGED + SHORT * 30, channels=6144),
+    "full-update-odd": Update(SHORT * 30, channels=1001, width=8),
+    "full-windows": SaveWindows(130, 5, channels=2048),
+    "full-gather": GatherScatter(200, channels=2048, row_dtype=torch.int16),
+    "full-accept": AcceptDrafts(300, 5, tracking=True, channels=2048),
+    "full-accept-odd": AcceptDrafts(300, 3, tracking=True, channels=333, width=7),
+    "full-decode-metadata": DecodeMetadata(70_000),
+    "full-extend-metadata": ExtendMetadata(_RAGGED * 8, 2, surplus=1000),
+    "full-extend-metadata-many": ExtendMetadata(SHORT * 9000, 1, surplus=3),
+    "full-verify-metadata": ExtendMetadata((5,) * 3000, 3, surplus=9),
+    "full-dense": Dense(3, 1024, 700),
+    "full-dense-packed-bf16": Dense(3, 1000, 700, 4, BF16, bias=True, activation="silu", packed=True),
+    "full-dense-tokens-last": Dense(3, 200, 1024, 7, FP16, channels_last=False, dilation=5),
+    "full-step": Step(64, 6144, 1),
+    "full-step-many-tokens": Step(64, 1000, 3, 6, BF16, kept=9),
+}
+
+REPLAYED = [
+    "full-prefill-w4",
+    "full-decode-w4",
+    "full-update",
+    "full-windows",
+    "full-gather",
+    "full-accept",
+    "full-decode-metadata",
+    "full-extend-metadata",
+    "full-dense",
+    "full-step",
+]
+
+# tests/sconv/test_api.py also traces the other functions, with dynamic sizes.
+TRACED = ["dense-silu-bias-bf16"]
+
+# One tile for small calls, and one for large ones.
+SWEPT_VARIANTS = {"_convolve_packed": 2}
+
+
+def compiled_calls(kernel, path):
+    # Or the fused extend metadata would decline these CPU tensors. Compilation has a process of its own.
+    kernel._runtime.INTERPRETED = True
+    cases = [
+        DecodeMetadata(4),
+        ExtendMetadata(MIXED, 2),
+        Prefill(MIXED),
+        Update(SHORT),
+        Decode(4, tracked_rows=4, activation="silu"),
+        SaveWindows(2, 2),
+        GatherScatter(2),
+        AcceptDrafts(2, 2, tracking=True),
+        Dense(1, 16, 16, 2, activation="silu", packed=True),
+        Step(1, 16, 1),
+    ]
+    return [case.build(kernel) for case in cases]
+
+
+def swept_calls(kernel):
+    for batch in (1, 2, 16, 67, 512):
+        for case in (DecodeMetadata(batch), ExtendMetadata((3,) * batch, 2), Decode(batch, channels=1024)):
+            yield case.build(kernel)
+        yield Prefill((batch,) * 5, channels=1024).build(kernel)

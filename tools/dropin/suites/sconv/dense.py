@@ -1,0 +1,71 @@
+"""Descriptions of calls with Transformers' interface, from which inputs are drawn."""
+
+import math
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...parity import Tolerance
+from ...problem import OUTPUT_GRADIENT, Problem
+from .cases import output_tolerance
+
+
+@dataclass(frozen=True)
+class _Batch:
+    batch: int
+    channels: int
+    length: int
+    width: int = 4
+    dtype: torch.dtype = torch.float32
+    weight_dtype: torch.dtype | None = None
+    channels_last: bool = True
+    bias: bool = False
+    activation: str | None = None
+
+    def _draw_tokens(self) -> Tensor:
+        tokens = torch.randn(self.batch, self.length, self.channels, dtype=self.dtype).mT
+        return tokens if self.channels_last else tokens.contiguous()
+
+    def _operands(self) -> dict[str, Any]:
+        dtype = self.weight_dtype or self.dtype
+        return {
+            "hidden_states": self._draw_tokens(),
+            "weight": torch.randn(self.channels, self.width, dtype=dtype),
+            "bias": torch.randn(self.channels, dtype=dtype) if self.bias else None,
+            "activation": self.activation,
+        }
+
+
+@dataclass(frozen=True)
+class Dense(_Batch):
+    dilation: int = 1
+    packed: bool = False
+    differentiated: bool = True
+
+    def build(self, kernel: ModuleType) -> Problem:
+        arguments: dict[str, Any] = self._operands() | {"dilation": self.dilation}
+        if self.packed:
+            arguments["seq_idx"] = (torch.rand(self.batch, self.length) < 0.2).cumsum(1, dtype=torch.int32)
+        problem = Problem("causal_conv1d_fn", arguments, {"y": output_tolerance(self.dtype)}, self.dtype, pathless=True)
+        if self.differentiated:
+            arguments[OUTPUT_GRADIENT] = self._draw_tokens()
+            problem.differentiated = ["hidden_states", "weight", "bias"][: 2 + self.bias]
+            for name in problem.differentiated:
+                problem.outputs[f"{name} gradient"] = Tolerance(arguments[name].dtype, math.inf, 0.0, cosine=1e-5)
+        return problem
+
+
+@dataclass(frozen=True)
+class Step(_Batch):
+    kept: int = 4
+    state_dtype: torch.dtype | None = None
+
+    def build(self, kernel: ModuleType) -> Problem:
+        state = torch.randn(self.batch, self.channels, self.kept, dtype=self.state_dtype or self.dtype)
+        state[..., : self.kept - self.width + 1] = torch.nan
+        outputs = {"y": output_tolerance(self.dtype), "conv_state": None}
+        arguments = self._operands() | {"conv_state": state}
+        return Problem("causal_conv1d_update", arguments, outputs, self.dtype, pathless=True, updated=["conv_state"])
