@@ -1,0 +1,30 @@
+"""NVFP4 quantisation and exact matrix products, on GPUs with and without FP4 tensor cores."""
+
+from . import reference, row_split
+from ._ops import ops
+from .dequantization import block_scale_interleave, e2m1_and_ufp8sf_scale_to_float
+from .layouts import SfLayout
+from .linear import linear_fp4
+from .matmul import mm_fp4
+from .modules import NVFP4Linear
+from .quantization import fp4_quantize, nvfp4_quantize
+from .row_split import _mm_fp4, _mm_fp4_chunked, _mm_fp4_row_chunks, _mm_fp4_row_split, _register_ops_once
+
+__all__ = [
+    "NVFP4Linear",
+    "SfLayout",
+    "_mm_fp4",
+    "_mm_fp4_chunked",
+    "_mm_fp4_row_chunks",
+    "_mm_fp4_row_split",
+    "_register_ops_once",
+    "block_scale_interleave",
+    "e2m1_and_ufp8sf_scale_to_float",
+    "fp4_quantize",
+    "linear_fp4",
+    "mm_fp4",
+    "nvfp4_quantize",
+    "ops",
+    "reference",
+    "row_split",
+]

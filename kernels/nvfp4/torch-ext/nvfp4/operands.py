@@ -1,0 +1,80 @@
+"""Checks of packed operands and options. They raise ValueError for a wrong dtype too, as FlashInfer does."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ._runtime import check_strided
+from .layouts import BLOCK, SfLayout, scale_shape
+
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (*HALVES, torch.float32, torch.float64)
+CODE_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
+SCALE_DTYPES = (torch.uint8, torch.float8_e4m3fn)
+
+
+def check_dtype(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.dtype not in dtypes:
+        raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
+
+
+def check_option(name: str, value: object, allowed: Sequence[object], reason: str = "") -> None:
+    if value not in allowed:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}, got {value!r}{reason and ': '}{reason}")
+
+
+def check_block_size(name: str, size: int) -> None:
+    check_option(name, size, (BLOCK,), "other sizes are other formats, such as MXFP4")
+
+
+def check_depth(name: str, depth: int) -> None:
+    if depth % BLOCK:
+        raise ValueError(f"{name} must have a multiple of {BLOCK} elements along K, got {depth}")
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype == torch.uint8 else tensor.view(torch.uint8)
+
+
+def with_adjacent_columns(matrix: Tensor) -> Tensor:
+    return matrix if matrix.stride(-1) == 1 else matrix.contiguous()
+
+
+def checked_codes(name: str, codes: Tensor, shape: Sequence[int | str], device: torch.device | None = None) -> Tensor:
+    check_dtype(name, codes, CODE_DTYPES)
+    check_strided(name, codes, shape, CODE_DTYPES, device)
+    return as_bytes(codes)
+
+
+def checked_scales(name: str, scales: Tensor, rows: int, depth: int, layout: int, device: torch.device) -> Tensor:
+    """The flat bytes. A tiled layout's shape only wraps its storage, which may go on for more rows."""
+    check_dtype(name, scales, SCALE_DTYPES)
+    if scales.device != device:
+        raise ValueError(f"{name} must be on {device}, got {scales.device}")
+    padded_rows, width = scale_shape(rows, depth // BLOCK, layout)
+    fits = scales.numel() >= padded_rows * width
+    if scales.dim() == 2 and scales.numel() != padded_rows * width:
+        fits = fits and width in scales.shape
+    if not fits:
+        wanted = f"[{padded_rows}, {width}] scales in {SfLayout(layout).name}"
+        raise ValueError(f"{name} must hold {wanted}, got shape {list(scales.shape)}")
+    scales = as_bytes(scales)
+    if scales.dim() == 2 and not scales.is_contiguous() and layout != SfLayout.layout_linear:
+        if not scales.T.is_contiguous():
+            raise ValueError(f"{name} must be contiguous, or the transpose of that, got strides {scales.stride()}")
+        scales = scales.T
+    return scales.contiguous().view(-1)
+
+
+def checked_factors(name: str, factors: Tensor | float, device: torch.device, count: int = 1) -> Tensor:
+    """A global scale or an alpha, as flat float32 on the device: one element, or `count`."""
+    if isinstance(factors, (int, float)):
+        return torch.full((1,), factors, dtype=torch.float32, device=device)
+    check_dtype(name, factors, FLOATS)
+    if factors.numel() != 1 and factors.numel() != count:
+        wanted = "one element" if count == 1 else f"1 or {count} elements"
+        raise ValueError(f"{name} must have {wanted}, got shape {list(factors.shape)}")
+    return factors.detach().to(device, torch.float32).reshape(-1)

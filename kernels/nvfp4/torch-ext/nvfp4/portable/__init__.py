@@ -1,0 +1,1 @@
+"""The product in plain Triton, for every GPU and the interpreter."""

@@ -1,0 +1,165 @@
+"""The same computations in plain torch. They share no code with the kernels, and check no arguments."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_TILED, _SMALL_TILES, _LINEAR = 0, 1, 2
+
+
+def _layout(swizzled: bool, small_tiles: bool) -> int:
+    return (_SMALL_TILES if small_tiles else _TILED) if swizzled else _LINEAR
+
+
+def _arranged(linear: Tensor, layout: int) -> Tensor:
+    if layout == _LINEAR:
+        return linear
+    padded = pad(linear, (0, -linear.shape[1] % 4, 0, -linear.shape[0] % (128 if layout == _TILED else 8)))
+    rows, width = padded.shape
+    if layout == _TILED:
+        return padded.reshape(rows // 128, 4, 32, width // 4, 4).transpose(1, 3).reshape(rows, width)
+    return padded.reshape(rows // 8, 8, width // 4, 4).transpose(1, 2).reshape(rows, width)
+
+
+def _values(codes: Tensor, scales: Tensor, layout: int) -> Tensor:
+    """Each code times its scale, in float32."""
+    codes, scales = codes.view(torch.uint8), scales.view(torch.uint8)
+    rows, blocks = codes.shape[0], codes.shape[1] // 8
+    row, block = torch.arange(rows, device=codes.device)[:, None], torch.arange(blocks, device=codes.device)
+    tiles = (blocks + 3) // 4
+    offsets = {
+        _TILED: (row // 128 * tiles + block // 4) * 512 + row % 32 * 16 + row % 128 // 32 * 4 + block % 4,
+        _SMALL_TILES: (row // 8 * tiles + block // 4) * 32 + row % 8 * 4 + block % 4,
+        _LINEAR: row * blocks + block,
+    }[layout]
+    stored = scales if layout == _LINEAR or scales.is_contiguous() else scales.T
+    linear = stored.flatten()[offsets].view(torch.float8_e4m3fn).float()
+    magnitudes = torch.tensor(_MAGNITUDES, dtype=torch.float32, device=codes.device)
+    signed = torch.cat([magnitudes, -magnitudes])[torch.stack([codes & 15, codes >> 4], -1).int()]
+    return (signed.view(rows, blocks, 16) * linear[:, :, None]).flatten(1)
+
+
+def _column(factors: Tensor | float | None, like: Tensor) -> Tensor:
+    return torch.as_tensor(1.0 if factors is None else factors, dtype=torch.float32, device=like.device).reshape(-1, 1)
+
+
+def _quantize(x: Tensor, global_scale: Tensor, layout: int) -> tuple[Tensor, Tensor]:
+    if x.dim() > 1 and x.stride(-2) == 1 and x.stride(-1) != 1:
+        codes, scales = _quantize(x.mT, global_scale, layout)
+        return codes.mT, scales.mT
+    blocks = x.float().reshape(x.shape[:-1].numel(), x.shape[-1] // 16, 16)
+    absmax = blocks.abs().amax(2)
+    wanted = (absmax * (global_scale * (1 / 6))).where(absmax != 0, 0)
+    scales = wanted.clamp(max=448).to(torch.float8_e4m3fn)
+    multiplier = (scales.float() * global_scale.reciprocal()).reciprocal()
+    multiplier = multiplier.where(multiplier.isfinite(), torch.finfo(torch.float32).max).where(absmax != 0, 0)
+    scaled = (blocks * multiplier[:, :, None]).abs()
+    codes = blocks.signbit().to(torch.uint8) * 8
+    for code in range(1, 8):
+        midpoint = (_MAGNITUDES[code - 1] + _MAGNITUDES[code]) / 2
+        codes += scaled > midpoint if code % 2 else scaled >= midpoint
+    codes = codes.where(~wanted.isnan()[:, :, None], 0).reshape(x.shape)
+    scale_bytes = scales.view(torch.uint8).where(~wanted.isnan(), 0x7F)
+    return codes[..., ::2] | codes[..., 1::2] << 4, _arranged(scale_bytes, layout)
+
+
+def nvfp4_quantize(
+    a: Tensor,
+    a_global_sf: Tensor | float,
+    sfLayout: int = _TILED,
+    do_shuffle: bool = False,
+    sf_vec_size: int = 16,
+    enable_pdl: bool | None = None,
+    backend: str = "cuda",
+    per_token_activation: bool = False,
+    expanded_idx_to_permuted_idx: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    if not per_token_activation:
+        return _quantize(a, _column(a_global_sf, a), sfLayout)
+    along = -2 if a.dim() > 1 and a.stride(-2) == 1 and a.stride(-1) != 1 else -1
+    row_scales = a.float().abs().amax(along).reshape(-1, 1) * _column(a_global_sf, a)
+    return *_quantize(a, row_scales.reciprocal(), sfLayout), row_scales.flatten()
+
+
+def fp4_quantize(
+    input: Tensor,
+    global_scale: Tensor | float | None = None,
+    sf_vec_size: int = 16,
+    sf_use_ue8m0: bool = False,
+    is_sf_swizzled_layout: bool = True,
+    is_sf_8x4_layout: bool = False,
+    is_global_scale_inversed: bool = False,
+    enable_pdl: bool | None = None,
+    backend: str = "cuda",
+) -> tuple[Tensor, Tensor]:
+    given, layout = _column(global_scale, input), _layout(is_sf_swizzled_layout, is_sf_8x4_layout)
+    return _quantize(input, given.reciprocal() if is_global_scale_inversed else given, layout)
+
+
+def block_scale_interleave(unswizzled_sf: Tensor) -> Tensor:
+    matrices = unswizzled_sf.view(torch.uint8)
+    return torch.cat([_arranged(m, _TILED).flatten() for m in (matrices if matrices.dim() == 3 else [matrices])])
+
+
+def e2m1_and_ufp8sf_scale_to_float(
+    e2m1_tensor: Tensor,
+    ufp8_scale_tensor: Tensor,
+    global_scale_tensor: Tensor | float | None = None,
+    sf_vec_size: int = 16,
+    ufp8_type: int = 1,
+    is_sf_swizzled_layout: bool = True,
+    is_sf_8x4_layout: bool = False,
+) -> Tensor:
+    values = _values(e2m1_tensor, ufp8_scale_tensor, _layout(is_sf_swizzled_layout, is_sf_8x4_layout))
+    return values * _column(global_scale_tensor, values)
+
+
+def _product(
+    x: Tensor, weights: Tensor, alpha: Tensor | float | None, bias: Tensor | None, precision: torch.dtype
+) -> Tensor:
+    """Summed in float32 at least, and rounded to `precision` at the end."""
+    summed = torch.promote_types(precision, torch.float32)
+    out = x.to(summed) @ weights.to(summed).T * _column(alpha, x).to(summed).flatten()
+    return (out if bias is None else out + bias.to(summed)).to(precision)
+
+
+def mm_fp4(
+    a: Tensor,
+    b: Tensor,
+    a_descale: Tensor,
+    b_descale: Tensor,
+    alpha: Tensor | float | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    out: Tensor | None = None,
+    block_size: int = 16,
+    use_8x4_sf_layout: bool = False,
+    backend: str = "auto",
+    use_nvfp4: bool = True,
+    enable_pdl: bool = True,
+    *,
+    skip_check: bool = False,
+    precision: torch.dtype | None = None,
+) -> Tensor:
+    x, weights = _values(a, a_descale, _layout(True, use_8x4_sf_layout)), _values(b.T, b_descale, _TILED)
+    product = _product(x, weights, alpha, None, precision or out_dtype)
+    return product if out is None else out.copy_(product)
+
+
+def linear_fp4(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    alpha: Tensor | float | None = None,
+    bias: Tensor | None = None,
+    input_global_scale: Tensor | float | None = None,
+    *,
+    precision: torch.dtype | None = None,
+) -> Tensor:
+    precision = precision or x.dtype
+    if input_global_scale is not None:
+        global_scale = _column(input_global_scale, x)
+        rows = x.detach().reshape(x.shape[:-1].numel(), x.shape[-1]).contiguous()
+        rounded = _values(*_quantize(rows, global_scale, _LINEAR), _LINEAR).view(x.shape)
+        x = rounded + (x - x.detach()) * global_scale.flatten()
+    return _product(x, _values(codes, scales, _TILED), alpha, bias, precision)

@@ -1,0 +1,133 @@
+"""nvfp4's cases for the shared tests. Scale padding always holds NaN."""
+
+import re
+
+import torch
+
+from dropin.suites.nvfp4.cases import Dequantize, Interleave, Linear, Product, Quantize
+
+F16, F32, E4M3 = torch.float16, torch.float32, torch.float8_e4m3fn
+LAYOUTS = {"128x4": 0, "8x4": 1, "linear": 2}
+
+PARITY = {
+    "mm": Product(19, 130, 320),
+    "mm-smallest": Product(1, 1, 16),
+    "mm-one-column": Product(3, 1, 64),
+    "mm-k464": Product(5, 70, 464),
+    "mm-k96": Product(17, 33, 96, F16),
+    "mm-splits": Product(2, 48, 1600),
+    "mm-splits-out": Product(3, 37, 1024, F16, out_gap=3),
+    "mm-many-rows": Product(300, 144, 192),
+    "mm-many-rows-k80": Product(257, 131, 80, F16),
+    "mm-8x4": Product(43, 64, 128, small_tiles=True),
+    "mm-8x4-k48": Product(9, 16, 48, small_tiles=True),
+    "mm-no-alpha": Product(16, 128, 256, alpha=None),
+    "mm-half-alpha": Product(4, 32, 64, alpha_dtype=F16),
+    "mm-out": Product(70, 48, 64, out_gap=16),
+    "mm-subnormal-scales": Product(8, 32, 256, F16, "subnormal", alpha=1e3),
+    "mm-sums-beyond-fp16": Product(8, 32, 1024, F16, "largest", alpha=1e-7),
+    "mm-any-scales": Product(8, 32, 256, scales="any"),
+    "mm-strided": Product(6, 32, 128, gap=16),
+    "mm-unaligned": Product(6, 32, 128, gap=3),
+    "linear": Linear(19, 130, 320),
+    "linear-fp16": Linear(5, 64, 128, F16, alpha="each", bias=F16),
+    "linear-k464": Linear(5, 70, 464, bias=F32),
+    "linear-bare": Linear(1, 16, 64, alpha="none", bias=None),
+    "linear-splits": Linear(2, 300, 1088, alpha="each"),
+    "linear-many-rows": Linear(260, 144, 128, alpha="each"),
+    "linear-subnormal-scales": Linear(8, 32, 256, scales="subnormal", bias=None),
+    "linear-largest-scales": Linear(8, 32, 256, scales="largest"),
+    "linear-unaligned": Linear(6, 32, 128, gap=3),
+    "linear-quantized-input": Linear(9, 48, 192, quantize_input=True),
+    "linear-gradients": Linear(9, 48, 192, alpha="each", differentiated=True),
+    "linear-quantized-input-gradients": Linear(9, 48, 80, quantize_input=True, differentiated=True),
+    **{f"quantize-{name}": Quantize((131, 592), layout=layout) for name, layout in LAYOUTS.items()},
+    **{f"quantize-inverted-{name}": Quantize((9, 48), F16, n, global_scale="inverted") for name, n in LAYOUTS.items()},
+    "quantize-smallest": Quantize((1, 16)),
+    "quantize-vector": Quantize((64,), layout=1),
+    "quantize-batch": Quantize((2, 3, 5, 32), layout=1),
+    "quantize-ties": Quantize((32, 512), layout=2, values="ties", global_scale=1.0),
+    "quantize-any-bf16": Quantize((32, 512), layout=2, values="bits", global_scale=2.0**-110),
+    "quantize-any-fp16": Quantize((32, 512), F16, 2, "bits", global_scale=0.07),
+    "quantize-any-e4m3": Quantize((32, 512), E4M3, 2, "bits", global_scale=6.0),
+    "quantize-fp32": Quantize((32, 512), F32, 2),
+    "quantize-saturated": Quantize((16, 256), layout=1, global_scale=1e5),
+    "quantize-half-global-scale": Quantize((16, 256), F16, 1, global_scale="half"),
+    "quantize-row-scales": Quantize((3, 7, 256), layout=1, global_scale="rows"),
+    "quantize-per-token": Quantize((11, 2064), layout=1, global_scale="per-token"),
+    **{f"quantize-{s}": Quantize((12, 80), layout=1, strides=s) for s in ("transposed", "unaligned", "columns")},
+    **{f"dequantize-{name}": Dequantize(131, 272, layout) for name, layout in LAYOUTS.items()},
+    "dequantize-row-factors": Dequantize(20, 64, factors=20, gap=3),
+    "dequantize-no-factor": Dequantize(1, 16, factors=0),
+    "interleave": Interleave((131, 29)),
+    "interleave-batch": Interleave((3, 5, 4)),
+}
+
+# The Hopper path has a tile for each of these, and more jobs than programs at 40,000 columns.
+_ROWS = (1, 16, 50, 100, 256, 700)
+
+GPU_PARITY = {
+    **{f"mm-m{rows}-wide": Product(rows, 40000, 832) for rows in _ROWS},
+    **{f"mm-m{rows}-deep": Product(rows, 1000, 7168) for rows in _ROWS},
+    **{f"linear-m{rows}-wide": Linear(rows, 40000, 832, alpha="each") for rows in _ROWS},
+    **{f"linear-m{rows}-deep": Linear(rows, 1024, 7168, scales="any") for rows in (3, 200)},
+    "linear-fp16-large": Linear(3000, 5120, 1536, F16, bias=F16),
+    "mm-odd-columns": Product(300, 50257, 768, F16),
+    "mm-k3696": Product(1500, 4096, 3696),
+    "mm-minimax": Product(14859, 5376, 7168),
+    "mm-wan-chunked": Product(75600, 5120, 13824),
+    "mm-large-weights": Product(300, 28672, 8192),
+    "mm-output-past-4gib": Product(75600, 28672, 256),
+    "quantize-large": Quantize((4099, 5120)),
+    "quantize-large-ties": Quantize((2048, 2048), F16, values="ties", global_scale=1.0),
+    "quantize-large-fp32": Quantize((4096, 4096), F32, 1, global_scale="rows"),
+    "quantize-large-any-bf16": Quantize((2048, 2048), values="bits", global_scale=1e30),
+    "dequantize-large": Dequantize(4099, 5120),
+}
+
+REPLAYED = [
+    *("mm-m16-wide", "mm-m16-deep", "mm-m700-wide", "mm-out", "linear-m3-deep", "linear-quantized-input"),
+    *("quantize-128x4", "quantize-per-token", "dequantize-8x4", "interleave"),
+]
+
+TRACED = [
+    *("mm-half-alpha", "mm-out", "linear-fp16", "linear-gradients", "quantize-transposed", "quantize-per-token"),
+    *("quantize-inverted-8x4", "dequantize-row-factors", "interleave-batch"),
+]
+
+
+def compiled_calls(kernel, path):
+    if path == "hopper":
+        cases = [Product(16, 128, 1024), Linear(256, 128, 256)]
+    elif path == "blackwell":
+        cases = [Product(128, 128, 512)]
+    else:
+        cases = [
+            Linear(64, 64, 1024),
+            Product(19, 130, 320),
+            Product(300, 128, 256),
+            Quantize((8, 64), global_scale="per-token"),
+        ]
+        cases += [Interleave((8, 4))]
+    return [case.build(kernel) for case in cases]
+
+
+def check_binary(binary):
+    if binary.name == "multiply_tiles":
+        sass = binary.asm["sass"]
+        # When ptxas gives up on overlapping products, it waits for each one, and says so only in its log.
+        assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in sass and "STL" not in sass
+        # One thread releases a stage for its warpgroup, so Gluon must make the warps meet first.
+        events = " ".join(re.findall(r"WARPGROUP.DEPBAR|BAR.SYNC|SYNCS.ARRIVE", sass))
+        assert "BAR.SYNC SYNCS.ARRIVE" in events and "DEPBAR SYNCS.ARRIVE" not in events
+    if binary.name == "multiply_scaled_tile":
+        assert re.search(r"mma\S*mxf4nvf4\S*block_scale", binary.asm["ptx"])
+
+
+# One for each height of tile that the sweep reaches.
+SWEPT_VARIANTS = {"multiply_tile": 2, "multiply_tiles": 2}
+
+
+def swept_calls(kernel):
+    for rows in (1, 2, 16, 33, 48, 64):
+        yield Linear(rows, 64, 1024).build(kernel)

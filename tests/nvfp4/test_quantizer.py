@@ -1,0 +1,100 @@
+"""The format itself, in literal bytes, since the kernel and its reference could share a misreading."""
+
+import math
+
+import pytest
+import torch
+
+from dropin.parity import compare_exactly
+from dropin.suites.nvfp4.cases import Quantize
+
+
+@pytest.fixture(params=["kernel", "reference"])
+def api(request, nvfp4):
+    return nvfp4 if request.param == "kernel" else nvfp4.reference
+
+
+def quantize_block(api, device, values, global_scale=1.0):
+    """One block's 16 codes and its scale byte."""
+    x = torch.tensor([[*values, *[0.0] * (16 - len(values))]], dtype=torch.bfloat16, device=device)
+    codes, scales = api.nvfp4_quantize(x, global_scale, 2)
+    return [byte >> shift & 15 for byte in codes[0].tolist() for shift in (0, 4)], scales.item()
+
+
+def test_ties_go_to_the_even_code_and_signs_stay(api, device):
+    values = [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6]
+    codes = [0, 2, 2, 4, 4, 6, 6, 7]
+    assert quantize_block(api, device, values + [-x for x in values]) == (codes + [8 + code for code in codes], 0x38)
+
+
+@pytest.mark.parametrize(
+    ("values", "global_scale", "codes", "scale"),
+    [
+        ([0.0, -0.0], 1.0, [0, 8], 0),
+        ([0.0, -0.0], math.inf, [0, 8], 0),
+        ([6 * 2**-9, 2**-10], 1.0, [7, 1], 1),
+        ([6 * 2**-10, -(2**-20)], 1.0, [7, 15], 0),
+        ([6.375], 1.0, [7], 0x38),
+        ([7.125], 1.0, [7], 0x3A),
+        ([1e4, -448], 1.0, [7, 10], 0x7E),
+        ([-math.inf, 896], 1.0, [15, 4], 0x7E),
+        ([math.nan, -1], 1.0, [0, 0], 0x7F),
+    ],
+)
+def test_edges_of_the_scale(api, device, values, global_scale, codes, scale):
+    assert quantize_block(api, device, values, global_scale) == (codes + [0] * (16 - len(codes)), scale)
+
+
+def test_decoding(api, device):
+    codes = torch.tensor([[0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE]], dtype=torch.uint8, device=device)
+    scale = torch.tensor([[0x44]], dtype=torch.uint8, device=device)
+    values = api.e2m1_and_ufp8sf_scale_to_float(codes, scale, 0.25, is_sf_swizzled_layout=False)
+    magnitudes = 3 * 0.25 * torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=device)
+    compare_exactly("values", values, torch.cat([magnitudes, -magnitudes])[None])
+
+
+@pytest.mark.parametrize(("layout", "shape", "offset"), [(0, (256, 8), 1561), (1, (200, 8), 1573), (2, (200, 6), 1163)])
+def test_where_a_scale_is_stored(api, device, layout, shape, offset):
+    """Block 5 of row 193, and zero everywhere else. In 128x4 it is at (2 + 1) * 512 + 1 * 16 + 2 * 4 + 1."""
+    x = torch.zeros(200, 96, dtype=torch.float16, device=device)
+    x[193, 85] = 6
+    _, scales = api.nvfp4_quantize(x, 1.0, layout)
+    assert scales.shape == shape
+    assert scales.flatten().nonzero().flatten().tolist() == [offset]
+
+
+def test_interleaving_linear_scales_gives_the_default_layout(nvfp4, draw):
+    problem = draw(Quantize((33, 80), layout=2))
+    _, linear = problem.call(nvfp4)
+    _, tiled = problem.call(nvfp4, sfLayout=nvfp4.SfLayout.layout_128x4)
+    assert torch.equal(nvfp4.block_scale_interleave(linear.view(torch.float8_e4m3fn)), tiled.flatten())
+
+
+def test_per_token_scales_decode_rows_of_any_size(nvfp4, device):
+    torch.manual_seed(0)
+    x = torch.randn(4, 256, device=device) * torch.tensor([[1e-9], [1], [1e9], [0]], device=device)
+    codes, scales, row_scales = nvfp4.nvfp4_quantize(x.bfloat16(), 1 / 2688, 1, per_token_activation=True)
+    values = nvfp4.e2m1_and_ufp8sf_scale_to_float(codes, scales, row_scales, is_sf_8x4_layout=True)
+    assert ((values - x).norm(dim=1) <= 0.12 * x.norm(dim=1)).all()
+
+
+def test_a_column_major_matrix_is_ready_to_be_b(nvfp4, draw):
+    problem = draw(Quantize((12, 80)))
+    for transposed, result in zip(problem.call(nvfp4, a=problem.arguments["a"].T), problem.call(nvfp4), strict=True):
+        assert torch.equal(transposed, result.T) and transposed.T.is_contiguous()
+
+
+@pytest.mark.parametrize(("shape", "tiles"), [((0, 32), (0, 4)), ((3, 0), (128, 0))])
+def test_empty_matrices(nvfp4, device, shape, tiles):
+    codes, scales = nvfp4.fp4_quantize(torch.empty(shape, dtype=torch.float16, device=device), 1.0)
+    assert (codes.shape, scales.shape) == ((shape[0], shape[1] // 2), tiles)
+    assert nvfp4.e2m1_and_ufp8sf_scale_to_float(codes, scales).shape == shape
+    assert nvfp4.block_scale_interleave(scales).shape == (0,)
+
+
+@pytest.mark.gpu
+def test_a_matrix_of_more_than_2_to_the_31_elements(nvfp4, draw):
+    problem = draw(Quantize((128, 8192)))
+    codes, scales = problem.call(nvfp4)
+    all_codes, all_scales = problem.call(nvfp4, a=problem.arguments["a"].repeat(2050, 1))
+    assert torch.equal(all_codes[-128:], codes) and torch.equal(all_scales[-128:], scales)
