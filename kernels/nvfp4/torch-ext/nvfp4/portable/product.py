@@ -11,8 +11,8 @@ from ..shared.results import Results, finish, in_splits
 from ..shared.scales import LAYOUT_128X4
 from ..shared.schedule import count_splits, steps_of_split, tile_in_bands
 
-# Beyond this many rows, decoding the weights once costs less than decoding them for each tile of rows.
-_MOST_ROWS_FOR_PACKED_WEIGHTS = 256
+# With a second tile of rows, decoding the weights once costs less than decoding them in the loop.
+_MOST_ROWS_FOR_PACKED_WEIGHTS = 64
 DECODED_WEIGHT_BYTES = 256 << 20
 
 
