@@ -80,11 +80,12 @@ PARITY = {
     "step-no-tokens": Step(1, 16, 0),
 }
 
-_RAGGED = (2000, 0, 1, 2, 3, 4, 5, 15, 16, 17, 31, 32, 33, 777, 0, 64, 1000)
+_RAGGED = (2200, 0, 1, 2, 3, 4, 5, 15, 16, 17, 31, 32, 33, 777, 0, 64, 1000)
 _WIDE = {name: layer | {"channels": 1024 + layer.get("channels", 0)} for name, layer in (LAYERS | _MORE_LAYERS).items()}
 
 GPU_PARITY = {
     **{f"full-prefill-{name}": Prefill(_RAGGED, surplus=21, **layer) for name, layer in _WIDE.items()},
+    **{f"full-short-{name}": Prefill(SHORT * 9 + (200,), **layer) for name, layer in _WIDE.items()},
     **{f"full-decode-{name}": Decode(301, tracked_rows=290, **layer) for name, layer in _WIDE.items()},
     **{f"full-prefill-d{d}": Prefill(_RAGGED, channels=d, activation="silu") for d in (128, 2048, 6144)},
     **{f"full-decode-b{b}-d{d}": Decode(b, channels=d) for b in (1, 17, 64, 257) for d in (128, 6144)},
@@ -132,7 +133,7 @@ def compiled_calls(kernel, path):
     cases = [
         DecodeMetadata(4),
         ExtendMetadata(MIXED, 2),
-        Prefill(MIXED),
+        Prefill(MIXED, channels=1024),
         Update(SHORT),
         Decode(4, tracked_rows=4, activation="silu"),
         SaveWindows(2, 2),
@@ -148,4 +149,4 @@ def swept_calls(kernel):
     for batch in (1, 2, 16, 67, 512):
         for case in (DecodeMetadata(batch), ExtendMetadata((3,) * batch, 2), Decode(batch, channels=1024)):
             yield case.build(kernel)
-        yield Prefill((batch,) * 5, channels=1024).build(kernel)
+        yield Prefill((16,) * batch if batch < 100 else (batch,) * 8, channels=1024).build(kernel)

@@ -161,7 +161,7 @@ def test_decode_equals_prefill_then_update(sconv, draw, dtype):
 def test_prefill_tile_of_large_calls(sconv, draw, monkeypatch):
     """The interpreter is too slow for the sizes that choose it."""
     tiles = sconv.shared.tiles
-    tile = tiles.prefill_tile(1 << 14, 8, 6144)
+    tile = tiles.prefill_tile(1 << 14, 8, 6144, 2)
     monkeypatch.setattr(tiles, "prefill_tile", lambda *_: tile)
     problem = draw(Prefill((37, 9)))
     assert judge(sconv, problem, problem.call(sconv)) <= 1

@@ -18,7 +18,7 @@ def convolve_packed(
     y: Tensor, silu: bool, residual: bool,
 ) -> None:  # fmt: skip
     tokens, channels = x.shape
-    tile = tiles.prefill_tile(tokens, slots.shape[0], channels)
+    tile = tiles.prefill_tile(tokens, slots.shape[0], channels, x.element_size())
     launch(
         _convolve_packed, tile.programs(tokens, channels), x,
         view(x), weight, view(cache), view(cache_mask), view(slots), view(starts), view(owners), y, tokens, channels,

@@ -17,14 +17,15 @@ class Tile(NamedTuple):
         return -(-rows // self.rows) * -(-channels // self.channels)
 
 
-def prefill_tile(tokens: int, sequences: int, channels: int) -> Tile:
-    if tokens < 32 * sequences or tokens * channels < 1 << 21:
-        return Tile(4, 256, 4)
-    return Tile(8, 512, 4)
+def prefill_tile(tokens: int, sequences: int, channels: int, item_size: int) -> Tile:
+    """A tile with a boundary takes its tokens in pairs, one after another, which only a long call can hide."""
+    if tokens >= 32 * sequences and tokens * channels >= 1 << 22:
+        return Tile(8, 512, 4)
+    return Tile(2, 2048 // item_size, 4) if channels > 512 else Tile(2, 256, 4)
 
 
 def decode_tile(channels: int) -> Tile:
-    """Two rows share a load of the taps. Any batch is as fast with this as with a tile of its own."""
+    """Two wide rows share a load of the taps. The batch has no say, so that it never causes a compilation."""
     return Tile(2, 512, 4) if channels > 512 else Tile(1, 256, 4)
 
 
