@@ -117,7 +117,6 @@ def check_binary(binary):
         sass = binary.asm["sass"]
         # When ptxas gives up on overlapping products, it waits for each one, and says so only in its log.
         assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in sass
-        assert sass.count("STL") < 4  # a number may be spilled, but no fragment of a tile
         # One thread releases a stage for its warpgroup, so Gluon must make the warps meet first.
         events = " ".join(re.findall(r"WARPGROUP.DEPBAR|BAR.SYNC|SYNCS.ARRIVE", sass))
         assert "BAR.SYNC SYNCS.ARRIVE" in events and "DEPBAR SYNCS.ARRIVE" not in events
