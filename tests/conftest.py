@@ -1,6 +1,7 @@
 import functools
 import os
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 import torch
@@ -48,7 +49,10 @@ def load_kernel(pytestconfig):
     @functools.cache
     def load(name):
         if namespace := pytestconfig.option.namespace:
-            return get_kernel(f"{namespace}/{name}", version=1, trust_remote_code=True)
+            # `kernels` picks a variant by torch's own backend, so a CPU build of torch must say that it has CUDA.
+            cuda = torch.version.cuda or (None if torch.version.hip else "12.8")
+            with mock.patch.object(torch.version, "cuda", cuda):
+                return get_kernel(f"{namespace}/{name}", version=1, trust_remote_code=True)
         if pytestconfig.option.local_loader:
             return get_local_kernel(loading.local_variant(name))
         return loading.load(name)

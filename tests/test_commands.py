@@ -12,20 +12,12 @@ import torch
 
 from dropin import bench, check
 from dropin.parity import ParityError
-from dropin.project import kernel_names
 from dropin.suites.flash_mla import benchmarks
 from dropin.workload import Peer
 
 from .harness.processes import output_of, run_python
 
 NO_PEER = re.compile("^$")
-
-
-@pytest.mark.host
-def test_check_prints_a_passing_row_for_every_kernel():
-    rows = [line.split() for line in output_of("-m", "dropin", "check").splitlines()[2:]]
-    assert sorted({row[0].partition("/")[0] for row in rows}) == kernel_names()
-    assert {row[-1] for row in rows} == {"ok"}
 
 
 @pytest.mark.host

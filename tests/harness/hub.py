@@ -1,18 +1,104 @@
-"""A stand-in for the Hugging Face Hub on loopback, with just the endpoints that a kernel download uses."""
+"""A stand-in for the Hugging Face Hub on loopback, with just the endpoints that publishing and downloading use."""
 
+import base64
 import hashlib
 import json
+import os
 import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-COMMIT = hashlib.sha1(b"the only commit").hexdigest()
+TOKEN = "hf_stand_in"
 
 
 def _blob_id(content):
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+
+
+class Refusal(Exception):
+    """Holds a status and an error code."""
+
+
+class Hub:
+    def __init__(self):
+        self.endpoint = None
+        self.branches = {}  # repository -> branch -> commit
+        self.commits = {}  # commit -> path -> content
+        self.requests = []  # (method, path)
+        self.private = set()
+        # Commits to these paths fail, as if the upload had been cut off.
+        self.interrupted = set()
+
+    def files(self, repo, revision):
+        if repo not in self.branches:
+            raise Refusal(404, "RepoNotFound")
+        return self.commits[self._commit_of(repo, revision)]
+
+    def commit(self, repo, branch, files):
+        commit = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
+        self.commits[commit] = files
+        self.branches.setdefault(repo, {})[branch] = commit
+        return commit
+
+    def environment(self, home):
+        """For a process that knows no other Hub, cache, token or local build."""
+        prefixes = ("HF_", "HUGGINGFACE_", "KERNELS_", "LOCAL_KERNELS")
+        kept = {k: v for k, v in os.environ.items() if not k.startswith(prefixes) and "proxy" not in k.lower()}
+        return kept | {"HF_ENDPOINT": self.endpoint, "HF_HOME": str(home), "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+    def _commit_of(self, repo, revision):
+        commit = self.branches[repo].get(revision, revision)
+        if commit not in self.commits:
+            raise Refusal(404, "RevisionNotFound")
+        return commit
+
+    def get(self, path, query):
+        """A body, and the commit that it comes from."""
+        if match := re.fullmatch(r"/kernels/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path):
+            if match[3] in (files := self.files(match[1], match[2])):
+                return files[match[3]], self._commit_of(match[1], match[2])
+        elif match := re.fullmatch(r"/api/kernels/([^/]+/[^/]+)/refs", path):
+            self.files(match[1], "main")
+            heads = self.branches[match[1]].items()
+            branches = [{"name": name, "ref": f"refs/heads/{name}", "targetCommit": commit} for name, commit in heads]
+            return {"branches": branches, "tags": [], "converts": []}, ""
+        elif match := re.fullmatch(r"/api/kernels/([^/]+/[^/]+)/tree/([^/]+)/?(.*)", path):
+            return _tree(self.files(match[1], match[2]), match[3], "recursive=true" in query.lower()), ""
+        raise Refusal(404, "EntryNotFound")
+
+    def post(self, path, body):
+        if path == "/api/validate-yaml":
+            return {"errors": [], "warnings": []}
+        if path == "/api/repos/create":
+            request = json.loads(body)
+            assert request["type"] == "kernel"
+            repo = f"{request['organization']}/{request['name']}"
+            if repo not in self.branches:
+                self.commit(repo, "main", {".gitattributes": b""})
+                if request.get("private") or request.get("visibility") == "private":
+                    self.private.add(repo)
+            return {"url": f"{self.endpoint}/kernels/{repo}"}
+        repo, action, branch = re.fullmatch(r"/api/kernels/([^/]+/[^/]+)/(\w+)/([^/]+)", path).groups()
+        if action == "branch":
+            if branch in self.branches[repo]:
+                raise Refusal(409, "BranchExists")
+            self.branches[repo][branch] = self.branches[repo]["main"]
+            return {}
+        files = dict(self.files(repo, branch))
+        if action == "preupload":
+            modes = {"uploadMode": "regular", "shouldIgnore": False}
+            return {"files": [{"path": file["path"], **modes} for file in json.loads(body)["files"]]}
+        if path in self.interrupted:
+            raise Refusal(400, "Interrupted")
+        for line in map(json.loads, body.splitlines()):
+            if line["key"] == "file":
+                files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del files[line["value"]["path"]]
+        commit = self.commit(repo, branch, files)
+        return {"commitUrl": f"{self.endpoint}/kernels/{repo}/commit/{commit}", "commitOid": commit}
 
 
 def _tree(files, folder, recursive):
@@ -23,50 +109,47 @@ def _tree(files, folder, recursive):
         if recursive or not slash:
             entries[path] = {"type": "file", "path": path, "size": len(files[path]), "oid": _blob_id(files[path])}
         else:
-            entries[child] = {"type": "directory", "path": prefix + child, "oid": COMMIT}
+            entries[child] = {"type": "directory", "path": prefix + child, "oid": "0" * 40}
     return list(entries.values())
 
 
-def _answer(repos, url):
-    path = unquote(url.path)
-    if (match := re.fullmatch(r"/api/kernels/([^/]+/[^/]+)/refs", path)) and match[1] in repos:
-        branch = {"name": "v1", "ref": "refs/heads/v1", "targetCommit": COMMIT}
-        return json.dumps({"branches": [branch], "tags": [], "converts": []}).encode()
-    if (match := re.fullmatch(rf"/api/kernels/([^/]+/[^/]+)/tree/{COMMIT}/?(.*)", path)) and match[1] in repos:
-        return json.dumps(_tree(repos[match[1]], match[2], "recursive=true" in url.query.lower())).encode()
-    if match := re.fullmatch(rf"/kernels/([^/]+/[^/]+)/resolve/{COMMIT}/(.+)", path):
-        return repos.get(match[1], {}).get(match[2])
-    return None
-
-
 @contextmanager
-def stand_in_hub(repos):
-    """Serve `{repo_id: {path: content}}` as branch v1. Yields the endpoint and the list of paths requested."""
-    requests = []
+def stand_in_hub():
+    hub = Hub()
 
     class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-        def do_HEAD(self):
-            requests.append(self.path)
-            body = _answer(repos, urlsplit(self.path))
-            self.send_response(404 if body is None else 200)
-            if body is None:
-                body = b""
-                self.send_header("X-Error-Code", "EntryNotFound")
-            self.send_header("ETag", f'"{_blob_id(body)}"')
-            self.send_header("X-Repo-Commit", COMMIT)
-            self.send_header("Content-Length", str(len(body)))
+        def respond(self):
+            url = urlsplit(self.path)
+            path, status, headers = unquote(url.path), 200, {}
+            hub.requests.append((self.command, path))
+            try:
+                if self.command == "POST":
+                    request = self.rfile.read(int(self.headers["Content-Length"]))
+                    if self.headers["Authorization"] != f"Bearer {TOKEN}":
+                        raise Refusal(401, "Unauthorized")
+                    answer = hub.post(path, request)
+                else:
+                    answer, headers["X-Repo-Commit"] = hub.get(path, url.query)
+            except Refusal as refusal:
+                status, headers["X-Error-Code"] = refusal.args
+                answer = {"error": headers["X-Error-Code"]}
+            body = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
+            self.send_response(status)
+            for name, value in {**headers, "ETag": f'"{_blob_id(body)}"', "Content-Length": len(body)}.items():
+                self.send_header(name, str(value))
             self.end_headers()
-            return body
+            if self.command != "HEAD":
+                self.wfile.write(body)
+
+        do_GET = do_HEAD = do_POST = respond
 
         def log_message(self, *_):
             """Requests are recorded instead."""
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub.endpoint = f"http://127.0.0.1:{server.server_port}"
         try:
-            yield f"http://127.0.0.1:{server.server_port}", requests
+            yield hub
         finally:
             server.shutdown()

@@ -8,12 +8,13 @@ from pathlib import Path
 from .build import build
 from .project import Kernel, SourceError, source_folders
 
-# check and bench are imported on use, so that building does not wait for torch.
+# The other commands are imported on use, so that building does not wait for torch.
 
 
 def _build(options: argparse.Namespace) -> None:
     for folder in options.folders or source_folders():
-        for variant in build(Kernel.open(folder), folder / "build"):
+        kernel = Kernel.open(folder)
+        for variant in build(kernel, (options.out / kernel.name if options.out else folder) / "build"):
             print(variant)
 
 
@@ -29,6 +30,12 @@ def _bench(options: argparse.Namespace) -> None:
     bench(options.pattern, options.skip, options.json)
 
 
+def _publish(options: argparse.Namespace) -> None:
+    from .publish import publish
+
+    publish(options.namespace, options.dry_run, options.private)
+
+
 def _regex(text: str) -> re.Pattern[str]:
     try:
         return re.compile(text)
@@ -37,13 +44,14 @@ def _regex(text: str) -> re.Pattern[str]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="dropin", description="Build, check and benchmark the kernels.")
+    parser = argparse.ArgumentParser(prog="dropin", description="Build, check, benchmark and publish the kernels.")
     commands = parser.add_subparsers(required=True)
     selection = argparse.ArgumentParser(add_help=False)
     selection.add_argument("pattern", nargs="?", type=_regex, default="", help="regex on kernel/case names")
 
     command = commands.add_parser("build", help="write each kernel's Hub build variants into its build/ folder")
     command.add_argument("folders", nargs="*", type=Path, help="folders that hold a build.toml (default: all)")
+    command.add_argument("--out", type=Path, help="write OUT/<kernel>/build instead")
     command.set_defaults(run=_build)
 
     command = commands.add_parser("check", parents=[selection], help="compare each kernel with its reference")
@@ -53,6 +61,12 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--skip", type=_regex, default="^$", help="regex on the names of peers to leave out")
     command.add_argument("--json", type=Path, help="write every figure to this file")
     command.set_defaults(run=_bench)
+
+    command = commands.add_parser("publish", help="upload every kernel and the umbrella to the Hugging Face Hub")
+    command.add_argument("--namespace", required=True, help="the Hub user or organisation that will own them")
+    command.add_argument("--dry-run", action="store_true", help="list the files, and contact no server")
+    command.add_argument("--private", action="store_true", help="make new repositories private")
+    command.set_defaults(run=_publish)
     return parser
 
 

@@ -27,6 +27,11 @@ def choose_device() -> str:
     return "cpu"
 
 
+def variant_name() -> str:
+    """Naming the variant itself lets a CPU build of torch load it."""
+    return "torch-rocm" if torch.version.hip else "torch-cuda"
+
+
 @contextmanager
 def local_builds() -> Iterator[None]:
     """Build everything into a temporary folder and point `get_kernel` there, in this process and its children.
@@ -36,13 +41,11 @@ def local_builds() -> Iterator[None]:
     if "huggingface_hub.constants" in sys.modules and os.environ.get("HF_HUB_OFFLINE") != "1":
         raise RuntimeError("huggingface_hub was imported before it could be set offline; set HF_HUB_OFFLINE=1")
     os.environ["HF_HUB_OFFLINE"] = "1"
-    # Naming the variant itself lets a CPU build of torch load it.
-    variant = "torch-rocm" if torch.version.hip else "torch-cuda"
     with tempfile.TemporaryDirectory(prefix="dropin-builds-") as folder:
         overrides = []
         for kernel in map(Kernel.open, source_folders()):
             build(kernel, Path(folder, kernel.name))
-            overrides.append(f"{kernel.repo_id}={Path(folder, kernel.name, variant)}")
+            overrides.append(f"{kernel.repo_id}={Path(folder, kernel.name, variant_name())}")
         with mock.patch.dict(os.environ, LOCAL_KERNELS=":".join(overrides)):
             yield
 

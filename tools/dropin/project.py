@@ -6,7 +6,9 @@ from typing import Any
 
 import tomlkit
 
-ROOT = Path(__file__).resolve().parents[2]
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel holds the kernels' sources inside this package, laid out as in the checkout.
+ROOT = _PACKAGE / "sources" if (_PACKAGE / "sources").is_dir() else _PACKAGE.parents[1]
 NAMESPACE = "dropin-kernels"
 
 
