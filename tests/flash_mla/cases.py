@@ -5,12 +5,16 @@ many key blocks a tile has, and how tiles fall across multiprocessors.
 """
 
 import re
+from functools import partial
 
 import torch
 
 from dropin.problem import Problem
 from dropin.suites.flash_mla.cases import Decode, Dequantize, Prefill, Quantize, Scope
+from dropin.suites.flash_mla.dense import Dense
+from dropin.suites.flash_mla.varlen import Varlen
 
+BF16, FP16 = torch.bfloat16, torch.float16
 DIMS = (576, 512)
 HEADS = (1, 3, 16, 64, 65, 128, 130)
 TOPKS = (0, 1, 63, 64, 65, 200)
@@ -27,7 +31,29 @@ def ragged(topk, page_size=64, **options):
     return Scope(topk, page_size, lengths="ragged", **options)
 
 
+plain = partial(Decode, cache_dtype=BF16)
+trained = partial(Prefill, differentiated=("q", "kv", "attn_sink"))
+WIDE = (192, 128)
+# Lengths around a tile's, sequences without queries or without keys, and more queries than keys.
+SEQUENCES = ((70, 135), (0, 9), (3, 0), (1, 1), (66, 20))
+
 PARITY = {
+    "dense-ragged": Dense([700, 0, 1, 64, 65]),
+    "dense-tokens": Dense([0, 1, 3, 66, 129], s_q=4, heads=9, page_size=53, dtype=FP16),
+    "dense-not-causal": Dense([2, 66], s_q=3, heads=3, head_dim=512, causal=False, page_size=1),
+    "dense-kv-heads": Dense([65, 400], s_q=2, heads=6, kv_heads=2, page_size=256, strides="strided"),
+    "dense-row-tiles": Dense([2, 130], s_q=2, heads=63, scale=-0.04),
+    "dense-no-pages": Dense([0, 0], unused_pages=0),
+    "dense-unaligned": Dense([70], heads=3, kv_heads=3, page_size=2, strides="unaligned"),
+    "dense-rising-invariant": Dense([300], scores="rising", batch_invariant=True),
+    "decode-bf16-cache": plain(2, 2, 65, 576, ragged(70, 53), Scope(65, 1), strides="strided"),
+    "decode-fp16-cache": Decode(1, 1, 3, 512, Scope(400, 2), cache_dtype=FP16),
+    "prefill-dq": Prefill(4, 15, 576, 70, differentiated=("q", "attn_sink")),
+    "varlen": Varlen(SEQUENCES, margin=3),
+    "varlen-grouped-d192": Varlen([(40, 70)], 4, 2, WIDE, causal=False, packing="kvpacked", strides="strided"),
+    "varlen-qkvpacked-fp16": Varlen([(20, 20), (5, 5)], packing="qkvpacked", dtype=FP16, scale=-0.3),
+    "varlen-d40-d72": Varlen([(33, 40)], dims=(40, 72), strides="unaligned"),
+    "varlen-no-keys": Varlen([(3, 0)]),
     **{f"prefill-h{h}-d{d}": Prefill(4, h, d, 130) for h, d in alternating(HEADS)},
     **{f"prefill-k{k}-d{d}": Prefill(4, 64, d, k) for k, d in alternating(TOPKS)},
     "prefill-k2048": Prefill(1, 64, 576, 2048, s_kv=4096),
@@ -46,7 +72,7 @@ PARITY = {
     "prefill-unaligned": Prefill(4, 3, 576, 100, strides="unaligned"),
     **{f"decode-h{h}-d{d}": Decode(2, 2, h, d, Scope(130)) for h, d in alternating(HEADS)},
     **{f"decode-k{k}-d{d}": Decode(4, 1, 64, d, Scope(k)) for k, d in alternating(TOPKS)},
-    **{f"decode-page{p}-d{d}": Decode(2, 1, 64, d, Scope(64, p)) for p in PAGES for d in DIMS},
+    **{f"decode-page{p}-d{d}": Decode(2, 1, 64, d, Scope(64, p)) for p, d in alternating(PAGES)},
     "decode-k2048": Decode(1, 1, 64, 576, Scope(2048, tokens=4096)),
     "decode-all-valid": Decode(1, 3, 64, 576, Scope(128), invalid=False, sink=False, scale=576**-0.55),
     "decode-no-blocks": Decode(2, 1, 64, 576, Scope(64, tokens=0)),
@@ -81,6 +107,7 @@ _SCHEDULES = {
     **{f"prefill-many-short-d{d}": Prefill(1000, 64, d, 256, lengths="short") for d in DIMS},
     **{f"prefill-many-skewed-d{d}": Prefill(500, 128, d, 2048, lengths="skewed") for d in DIMS},
     **{f"prefill-many-rising-d{d}": Prefill(150, 128, d, 2048, 8192, scores="rising") for d in DIMS},
+    **{f"decode-page{p}-d{d}": Decode(2, 1, 64, d, Scope(64, p)) for p, d in alternating(PAGES[::-1])},
     "prefill-many-fp16": Prefill(300, 128, 576, 700, dtype=torch.float16, strides="strided"),
     **{f"decode-b{b}": Decode(b, 2, 128, 576, Scope(2048, tokens=16384), scales="mixed") for b in BATCHES},
     **{f"decode-b{b}-ragged": Decode(b, 1, 64, d, ragged(130, 256), ragged(1024, 2)) for b, d in alternating(BATCHES)},
@@ -93,6 +120,51 @@ _SCHEDULES = {
     },
     **{f"decode-b{b}-rising": Decode(b, 2, 128, 576, Scope(2048, tokens=8192), scores="rising") for b in (1, 37)},
     "decode-one-long-row": Decode(1, 1, 64, 576, Scope(16384, tokens=32768), invalid=False),
+}
+
+RAGGED = [0, 1, 2, 3, 63, 64, 65, 66, 67, 127, 128, 129, 5000, *range(17, 2000, 97)]
+LONG_SEQUENCES = (*SEQUENCES, (128, 128), (129, 127), (64, 512), (1000, 1000), (1, 777), (700, 300), (257, 1300))
+DIM_PAIRS = ((128, 128), WIDE)
+many = partial(Varlen, lengths=LONG_SEQUENCES, heads=6, kv_heads=2, margin=130)
+
+_DECODES = {
+    # FlashMLA's own head counts.
+    **{
+        f"dense-h{h}-kv{kv}-q{s_q}": Dense(RAGGED, s_q, h, kv, causal=s_q != 2 or h != 9)
+        for h, kv, s_q in (
+            (1, 1, 1), (3, 3, 2), (9, 3, 2), (63, 1, 4), (64, 8, 1), (64, 2, 4), (126, 2, 2), (128, 1, 1), (128, 1, 2),
+        )
+    },
+    **{f"dense-page{p}": Dense(RAGGED, 2, page_size=p) for p in (1, 16, 61, 128, 576)},
+    "dense-many-tokens": Dense(RAGGED, 150, 3),
+    "dense-many-fp16": Dense(RAGGED, 4, 9, dtype=FP16),
+    "dense-many-d512": Dense(RAGGED, 3, 3, head_dim=512),
+    "dense-many-zero-scale": Dense(RAGGED, 2, scale=0.0),
+    "dense-many-rising": Dense(RAGGED, 2, 64, scores="rising"),
+    "dense-many-strided": Dense(RAGGED, 2, 6, 2, strides="strided"),
+    "dense-many-invariant": Dense(RAGGED * 5, 2, 128, batch_invariant=True),
+    "dense-many-short": Dense([0, 1, 64, 65, 150] * 60),
+    "dense-one-long-request": Dense([131072]),
+    "dense-batch-2101-skewed": Dense([0, 1, 70] * 700 + [100_000]),
+    "dense-cache-past-4GiB": Dense(RAGGED, unused_pages=60_000),
+    "dense-full": Dense(range(4096, 12288, 64), 2, 128),
+    **{f"decode-b{b}-bf16-cache": plain(b, 2, 128, d, ragged(2048, 69)) for b, d in alternating((3, 67, 600))},
+    "decode-many-bf16-extra": plain(37, 1, 64, 576, ragged(130, 256), ragged(1024, 2), strides="strided"),
+    "decode-bf16-cache-past-4GiB": plain(16, 2, 64, 576, Scope(512, tokens=4_000_000)),
+    "decode-many-invariant": Decode(37, 2, 128, 576, ragged(2048), batch_invariant=True),
+}  # fmt: skip
+
+_VARLEN = {
+    **{f"varlen-many-d{dims[0]}": many(dims=dims) for dims in DIM_PAIRS},
+    **{f"varlen-many-not-causal-d{dims[0]}": many(dims=dims, causal=False) for dims in DIM_PAIRS},
+    **{f"varlen-long-d{dims[0]}": Varlen([(4096, 4096)] * 2, 8, 4, dims) for dims in DIM_PAIRS},
+    "varlen-many-fp16": many(dtype=FP16),
+    "varlen-many-kvpacked": many(dims=WIDE, packing="kvpacked", strides="strided"),
+    "varlen-many-zero-scale": many(scale=0.0),
+    "varlen-many-large-scale": many(scale=3.0),
+    "varlen-many-rising": many(scores="rising", gradients=False),
+    "varlen-many-d256": many(dims=(256, 256)),
+    "varlen-many-short": Varlen([(n % 7, n % 11) for n in range(300)], 4, 4),
 }
 
 _LIMITS = {
@@ -139,7 +211,7 @@ _PERFORMANCE = {
     },
 }
 
-GPU_PARITY = _SCHEDULES | _LIMITS | _PERFORMANCE
+GPU_PARITY = _SCHEDULES | _DECODES | _VARLEN | _LIMITS | _PERFORMANCE
 
 REPLAYED = [
     "prefill-many-h128-d512",
@@ -147,19 +219,28 @@ REPLAYED = [
     "decode-b2-ragged",
     "decode-b37-ragged",
     "decode-b133-ragged",
+    "dense-h128-kv1-q2",
+    "dense-h64-kv2-q4",
+    "decode-b3-bf16-cache",
+    "prefill-dq",
+    "varlen-many-d192",
     "quantize-d512",
     "dequantize-d576",
 ]
 
 TRACED = ["prefill-ragged-split", "decode-extra-ragged-d512", "decode-float8-cache", "quantize-d512", "dequantize-d576"]
 
+WIDE_VARLEN = Varlen([(2, 2)], dims=WIDE)
+
 
 def compiled_calls(kernel, path):
     if path == "hopper":
-        # Every variant, whole and split: some fill shared memory to within a few bytes.
-        sizes = [(d, topk) for d in DIMS for topk in (64, 2048)]
-        cases = [Prefill(1, 64, d, topk, dtype=dtype) for d, topk in sizes for dtype in (torch.bfloat16, torch.float16)]
-        cases += [Decode(1, 1, 64, d, Scope(topk), extra) for d, topk in sizes for extra in (None, ragged(64))]
+        # Every format, whole and split: some fill shared memory to within a few bytes. Neither the dtype nor an
+        # extra cache changes what they take of it.
+        sizes = [(576, 64), (576, 2048), (512, 2048), (512, 64)]
+        cases = [Prefill(1, 64, d, topk, dtype=FP16 if d == 512 else BF16) for d, topk in sizes]
+        cases += [Decode(1, 1, 64, d, Scope(topk), ragged(64) if d == 512 else None) for d, topk in sizes]
+        cases += [Dense([999]), plain(1, 1, 64, 576, Scope(2048), ragged(64)), trained(1, 128, 576, 64), WIDE_VARLEN]
         return [case.build(kernel) for case in cases]
     cases = [
         Prefill(1, 128, 576, 2048),
@@ -167,6 +248,7 @@ def compiled_calls(kernel, path):
         Decode(1, 2, 128, 576, Scope(2048)),
         Decode(2, 2, 64, 512, Scope(128, 256), ragged(512, 2)),
     ]
+    cases += [Dense([999], 2, 64), trained(1, 128, 576, 2048), WIDE_VARLEN]
     cases += [Decode(2, 1, 16, 576, Scope(64, misalignment=1)), Quantize(1, 2, 512), Dequantize(1, 2, 576)]
     k, slots = torch.zeros(1, 1, 576, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int64)
     append = {"k_cache": kernel.allocate_k_cache(1, 2, 576), "k": k, "slots": slots}
@@ -174,9 +256,13 @@ def compiled_calls(kernel, path):
 
 
 def check_binary(binary):
-    """Triton before 3.9 cannot give PTX a buffer's address, so the kernel works out where its buffers lie."""
-    if binary.name == "sparse_attention":
-        placed = {int(offset) for offset in re.findall(r"@global_smem, i\d+ (\d+)", binary.asm["llir"])}
+    """Triton before 3.9 cannot give PTX a buffer's address, so the kernels work out where their buffers lie."""
+    placed = {int(offset) for offset in re.findall(r"@global_smem, i\d+ (\d+)", binary.asm["llir"])}
+    if binary.name == "scatter_slab":
+        staging, tiles = 77824, 65536
+        assert {staging, staging + tiles} <= placed, sorted(placed)
+        assert "scatter_slab_param_0[128]" in binary.asm["ptx"]
+    if binary.name == "latent_attention":
         slots, panels, sliver = 3 * 65536, 4 * 8192, 2048
         has_sliver = binary.metadata.shared > slots + panels + sliver
         assert {slots, slots + panels, slots + panels + has_sliver * sliver} <= placed, sorted(placed)
@@ -186,3 +272,5 @@ def swept_calls(kernel):
     for batch, topk, tokens in ((1, 2048, 64), (2, 64, 1), (3, 65, 999), (16, 2048, 4096), (67, 1, 64), (256, 512, 64)):
         yield Prefill(batch, 128, 576, topk, tokens).build(kernel)
         yield Decode(batch, 2, 128, 576, Scope(topk, tokens=tokens)).build(kernel)
+        yield Dense([tokens] * min(batch, 17), 2, 64).build(kernel)
+        yield Varlen([(batch, 1)] * min(batch, 17), dims=WIDE).build(kernel)

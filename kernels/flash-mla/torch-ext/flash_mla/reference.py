@@ -6,12 +6,16 @@ The attention functions take one more keyword, `precision`: the dtype of their a
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 # Tokens are taken a few at a time, so that the gathered keys and the scores stay near this many elements.
 _CHUNK_ELEMENTS = 1 << 25
+# Autograd would otherwise keep every chunk.
+_recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
 def flash_mla_sparse_fwd(
@@ -52,10 +56,13 @@ def flash_mla_with_kvcache(
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
     *,
+    batch_invariant: bool = False,
     precision: torch.dtype = torch.float64,
 ) -> tuple[Tensor, Tensor]:
+    scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
     if indices is None:
-        raise NotImplementedError("dense decode (indices=None) is not implemented")
+        assert block_table is not None and cache_seqlens is not None
+        return _decode_densely(q, k_cache, block_table, cache_seqlens, head_dim_v, scale, causal, precision)
     given = ((k_cache, indices, topk_length), (extra_k_cache, extra_indices_in_kvcache, extra_topk_length))
     scopes = [
         (cache, slots.flatten(0, 1), _valid(slots, cache.shape[0] * cache.shape[1], lengths).flatten(0, 1))
@@ -67,10 +74,38 @@ def flash_mla_with_kvcache(
         keys = [_gather(partial(_read_slots, cache), slots[tokens], valid[tokens]) for cache, slots, valid in scopes]
         return torch.cat(keys, dim=1)
 
-    scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
     valid = torch.cat([valid for _, _, valid in scopes], dim=1)
     out, _, lse = _attend(q.flatten(0, 1), gather, valid, scale, head_dim_v, attn_sink, precision)
     return out.unflatten(0, q.shape[:2]), lse.unflatten(0, q.shape[:2]).transpose(1, 2)
+
+
+def flash_attn_varlen_func(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_qo: Tensor, cu_seqlens_kv: Tensor, max_seqlen_qo: int,
+    max_seqlen_kv: int, dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False,
+    deterministic: bool = False, is_varlen: bool = True, *, precision: torch.dtype = torch.float64,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
+    q_offsets, kv_offsets = cu_seqlens_qo.tolist(), cu_seqlens_kv.tolist()
+    # The tokens before the first sequence and after the last attend to nothing.
+    queries = q.tensor_split(q_offsets)
+    keys, values = ([x[:0], *x.tensor_split(kv_offsets)[1:-1], x[:0]] for x in (k, v))
+    results = [_attend_sequence(*each, scale, causal, precision) for each in zip(queries, keys, values, strict=True)]
+    return torch.cat([out for out, _ in results]), torch.cat([lse for _, lse in results]).detach()
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, head_dim_qk: int, *args: Any, **kwargs: Any
+) -> tuple[Tensor, Tensor]:
+    q, k, v = qkv.tensor_split([head_dim_qk, 2 * head_dim_qk], dim=2)
+    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args, **kwargs)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor, kv: Tensor, cu_seqlens_qo: Tensor, cu_seqlens_kv: Tensor, max_seqlen_qo: int, max_seqlen_kv: int,
+    head_dim_qk: int, *args: Any, **kwargs: Any,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    k, v = kv.tensor_split([head_dim_qk], dim=2)
+    return flash_attn_varlen_func(q, k, v, cu_seqlens_qo, cu_seqlens_kv, max_seqlen_qo, max_seqlen_kv, *args, **kwargs)
 
 
 def quantize_k_cache(k: Tensor) -> Tensor:
@@ -122,6 +157,8 @@ def _powers_of_two(e8m0: Tensor) -> Tensor:
 
 def _read_slots(cache: Tensor, slots: Tensor) -> Tensor:
     page_size = cache.shape[1]
+    if cache.element_size() > 1:
+        return cache[slots // page_size, slots % page_size, 0]
     codes, scales, rope = (field[slots // page_size, slots % page_size] for field in _fields(cache))
     scales = scales.view(torch.float32) if cache.shape[3] == 656 else _powers_of_two(scales[:, :7])
     groups = codes.view(torch.float8_e4m3fn).float().unflatten(1, (scales.shape[1], -1))
@@ -152,22 +189,69 @@ def _attend(
     sink: Tensor | None,
     precision: torch.dtype,
 ) -> list[Tensor]:
-    count, heads, head_dim = q.shape
-    out = q.new_zeros((count, heads, value_dim), dtype=precision)
-    max_logits = q.new_full((count, heads), -math.inf, dtype=precision)
-    lse = torch.full_like(max_logits, math.inf)
-    if valid.shape[1] == 0:
-        return [out, max_logits, lse]
-    step = max(1, _CHUNK_ELEMENTS // ((valid.shape[1] + heads) * head_dim))
-    for first in range(0, count, step):
-        tokens = slice(first, first + step)
+    _count, heads, head_dim = q.shape
+    step = max(1, _CHUNK_ELEMENTS // max((valid.shape[1] + heads) * head_dim, 1))
+
+    def attend_chunk(queries: Tensor, tokens: slice) -> list[Tensor]:
         keys = gather(tokens).to(precision)
-        scores = (q[tokens].to(precision) @ keys.mT * scale).masked_fill(~valid[tokens, None], -math.inf)
+        scores = queries.to(precision) @ keys.mT * scale
+        out, top, lse = _softmax_sum(scores, valid[tokens, None], keys[..., :value_dim])
         keyless = ~valid[tokens].any(dim=1, keepdim=True)
-        max_logits[tokens] = scores.amax(dim=2)
-        lse[tokens] = scores.logsumexp(dim=2).masked_fill(keyless, math.inf)
-        values = scores.softmax(dim=2) @ keys[..., :value_dim]
         if sink is not None:
-            values = values * torch.sigmoid(lse[tokens] - sink.to(precision))[..., None]
-        out[tokens] = values.masked_fill(keyless[..., None], 0)
-    return [out, max_logits, lse]
+            out = out * torch.sigmoid(lse.masked_fill(keyless, 0) - sink.to(precision))[..., None]
+        return [out, top, lse.masked_fill(keyless, math.inf)]
+
+    chunks = [_recomputed(attend_chunk, part, slice(n * step, (n + 1) * step)) for n, part in enumerate(q.split(step))]
+    return [torch.cat(results) for results in zip(*chunks, strict=True)]
+
+
+def _softmax_sum(scores: Tensor, visible: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the largest score and the log-sum-exp: 0, -inf and -inf for a row that sees nothing."""
+    keyless = ~visible.any(dim=-1, keepdim=True)
+    scores = scores.masked_fill(~visible, -math.inf)
+    top = torch.nn.functional.pad(scores.detach(), (0, 1), value=-math.inf).amax(dim=-1)
+    scores = scores.masked_fill(keyless, 0)  # or their gradients would be NaN
+    out = scores.softmax(dim=-1).masked_fill(keyless, 0) @ values
+    return out, top, scores.logsumexp(dim=-1).masked_fill(keyless[..., 0], -math.inf)
+
+
+def _attend_sequence(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, precision: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """All are [tokens, heads, channels]."""
+    count, length, group = len(q), len(k), q.shape[1] // k.shape[1]
+    visible = torch.ones(count, length, dtype=torch.bool, device=q.device).tril(length - count if causal else length)
+
+    def attend_heads(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        heads = queries.shape[1]
+        scores = (queries.transpose(0, 1).flatten(0, 1) @ keys.T * scale).view(heads, count, length)
+        out, _, lse = _softmax_sum(scores, visible, values)
+        return out.transpose(0, 1), lse.T
+
+    step = max(1, _CHUNK_ELEMENTS // max(count * length, 1))
+    q, k, v = (x.to(precision) for x in (q, k, v))
+    chunks = [
+        _recomputed(attend_heads, queries, keys, values)
+        for grouped, keys, values in zip(
+            q.unflatten(1, (k.shape[1], group)).unbind(1), k.unbind(1), v.unbind(1), strict=True
+        )
+        for queries in grouped.split(step, dim=1)
+    ]
+    return torch.cat([out for out, _ in chunks], dim=1), torch.cat([lse for _, lse in chunks], dim=1)
+
+
+def _decode_densely(
+    q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, value_dim: int, scale: float, causal: bool,
+    precision: torch.dtype,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    out = q.new_empty((*q.shape[:3], value_dim), dtype=precision)
+    lse = q.new_empty(q.shape[:3], dtype=precision)
+    page_size = cache.shape[1]
+    for request, length in enumerate(lengths.tolist()):
+        positions = torch.arange(min(max(length, 0), table.shape[1] * page_size), device=q.device)
+        pages = table[request, positions // page_size].long()
+        cached = (pages >= 0) & (pages < len(cache))
+        keys = cache.new_zeros((len(positions), *cache.shape[2:]))
+        keys[cached] = cache[pages[cached], positions[cached] % page_size]
+        out[request], lse[request] = _attend_sequence(q[request], keys, keys[..., :value_dim], scale, causal, precision)
+    return out, lse.masked_fill(lse == -math.inf, math.inf).transpose(1, 2)

@@ -1,22 +1,26 @@
-"""The cases of `dropin bench`. Every index is valid, and distinct within its row."""
+"""The cases of `dropin bench`. Every sparse index is valid, and distinct within its row."""
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...problem import Problem
+from ...problem import OUTPUT_GRADIENT, Problem
 from ...workload import Call, Peer, Workload
-from .cases import decode_problem, prefill_problem
+from .cases import decode_problem, prefill_problem, with_gradients
+from .dense import dense_problem
+from .varlen import offsets, varlen_problem
 
 _SWEPT_BATCHES = (1, 2, 3, 5, 8, 13, 17, 24, 33, 37, 50, 64, 67, 74, 100, 128, 133, 199, 256)
 
 
 def _bind_flash_mla(peer: ModuleType, problem: Problem) -> Call:
-    options = dict(problem.arguments)
+    options = {name: value for name, value in problem.arguments.items() if name != "batch_invariant"}
     leading: tuple[str, ...] = ("q", "kv", "indices", "sm_scale")
     if problem.function == "flash_mla_with_kvcache":
         leading = ("q", "k_cache", "block_table", "cache_seqlens", "head_dim_v", "tile_scheduler_metadata")
@@ -26,9 +30,31 @@ def _bind_flash_mla(peer: ModuleType, problem: Problem) -> Call:
     return lambda: [getattr(peer, problem.function)(*positional, **options)[0]]
 
 
+# DeepSeek's CUDA kernels, as SGLang builds them.
+_FLASH_MLA = Peer("FlashMLA", "sgl_kernel.flash_mla", _bind_flash_mla)
+
+
 def _peers(heads: int) -> list[Peer]:
-    """DeepSeek's CUDA kernels, as SGLang builds them. They take 64 or 128 heads."""
-    return [Peer("FlashMLA", "sgl_kernel.flash_mla", _bind_flash_mla)] if heads in (64, 128) else []
+    """FlashMLA's sparse kernels take 64 or 128 heads."""
+    return [_FLASH_MLA] if heads in (64, 128) else []
+
+
+def _bind_sdpa(backend: str, attention: ModuleType, problem: Problem) -> Call:
+    """The sequences are equally long, so they can be a batch."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, max_seqlen_qo: int, **_: Any) -> list[Tensor]:
+        q, k, v = (x.unflatten(0, (-1, max_seqlen_qo)).transpose(1, 2) for x in (q, k, v))
+        with attention.sdpa_kernel(getattr(attention.SDPBackend, backend)):
+            out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return [out.transpose(1, 2).flatten(0, 1)]
+
+    return partial(problem.call_function, attend)
+
+
+_SDPA_PEERS = [
+    Peer(f"SDPA {name}", "torch.nn.attention", partial(_bind_sdpa, f"{name.upper()}_ATTENTION"))
+    for name in ("cuDNN", "flash")
+]
 
 
 def _randn(*shape: int) -> Tensor:
@@ -65,6 +91,49 @@ def prefill(kernel: ModuleType, heads: int, head_dim: int, topk: int, s_q: int =
     )
 
 
+def prefill_training(kernel: ModuleType, heads: int, head_dim: int, topk: int) -> Workload:
+    """The forward pass, and the gradients of q, kv and the sink."""
+    forward = prefill(kernel, heads, head_dim, topk)
+    grad = _randn(len(forward.problem.arguments["q"]), heads, 512) / 10
+    return Workload(
+        with_gradients(forward.problem, ("q", "kv", "attn_sink"), grad),
+        flops=forward.flops * (4 * head_dim + 3 * 512) / (head_dim + 512),
+        bytes=3 * forward.bytes,
+        peers=[],
+        use_graph=False,
+        measure_memory=True,
+    )
+
+
+def dense(
+    kernel: ModuleType, batch: int, heads: int, s_q: int, context: int, batch_invariant: bool = False
+) -> Workload:
+    lengths = torch.randint(context // 2, context * 3 // 2, (batch,), dtype=torch.int32)
+    pages = -(-int(lengths.max()) // 64)
+    problem = dense_problem(
+        kernel, unit=10, q=_randn(batch, s_q, heads, 576), k_cache=_randn(batch * pages, 64, 1, 576),
+        block_table=torch.randperm(batch * pages).int().view(batch, pages), cache_seqlens=lengths, causal=True,
+        batch_invariant=batch_invariant,
+    )  # fmt: skip
+    tokens = int(lengths.sum())
+    size = 2 * (tokens * 576 + batch * s_q * heads * 1088)
+    return Workload(problem, flops=2 * tokens * s_q * heads * 1088, bytes=size, peers=[_FLASH_MLA])
+
+
+def varlen(kernel: ModuleType, heads: int, kv_heads: int, head_dim: int, train: bool, length: int = 8192) -> Workload:
+    """Two causal sequences; in training, with the gradients of q, k and v."""
+    shapes = ((heads, head_dim), (kv_heads, head_dim), (kv_heads, 128), (heads, 128))
+    q, k, v, grad = (_randn(2 * length, *shape) / 10 for shape in shapes)
+    arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "max_seqlen_qo": length, "max_seqlen_kv": length}
+    arguments |= {"cu_seqlens_qo": offsets([length] * 2), "cu_seqlens_kv": offsets([length] * 2), "causal": True}
+    problem = varlen_problem(arguments, grad if train else None)
+    if heads == kv_heads:
+        problem = replace(problem, row_arguments=("q", "k", "v", OUTPUT_GRADIENT), row_dimension=1, sampled_rows=2)
+    channels = 4 * head_dim + 3 * 128 if train else head_dim + 128
+    size = sum(x.nbytes for x in (q, k, v, grad)) * (3 if train else 1)
+    return Workload(problem, 2 * length**2 * heads * channels, size, _SDPA_PEERS, use_graph=False)
+
+
 def decode(
     kernel: ModuleType,
     batch: int,
@@ -74,6 +143,8 @@ def decode(
     extra_topk: int = 0,
     arbitrary_scales: bool = False,
     context: int = 16384,
+    is_fp8: bool = True,
+    batch_invariant: bool = False,
 ) -> Workload:
     s_q = 2
     q, sink = _randn(batch, s_q, heads, head_dim).clamp(-1, 1), torch.randn(heads) + math.log(topk + extra_topk)
@@ -81,33 +152,52 @@ def decode(
 
     def scope(count: int, page_size: int) -> tuple[Tensor, Tensor]:
         indices = _distinct(batch * s_q, context, count).view(batch, s_q, count) + starts
+        if not is_fp8:
+            return _randn(batch * context // page_size, page_size, 1, head_dim).div_(10), indices
         return _fp8_cache(batch * context, head_dim, page_size, arbitrary_scales), indices
 
     cache, indices = scope(topk, 256 if extra_topk else 64)
     extra_cache, extra_indices = scope(extra_topk, 64) if extra_topk else (None, None)
     problem = decode_problem(
         kernel, q=q, k_cache=cache, indices=indices, attn_sink=sink,
-        extra_k_cache=extra_cache, extra_indices_in_kvcache=extra_indices,
+        extra_k_cache=extra_cache, extra_indices_in_kvcache=extra_indices, batch_invariant=batch_invariant,
     )  # fmt: skip
     slots_read = sum(slots.unique().numel() for slots in (indices, extra_indices) if slots is not None)
     return Workload(
         problem,
         flops=2 * batch * s_q * (topk + extra_topk) * heads * (head_dim + 512),
-        bytes=slots_read * cache.shape[-1] + 2 * batch * s_q * heads * (head_dim + 512),
-        peers=_peers(heads),
+        bytes=slots_read * cache[0, 0].nbytes + 2 * batch * s_q * heads * (head_dim + 512),
+        peers=_peers(heads) if is_fp8 else [],
     )
 
 
 def cases() -> dict[str, Callable[[ModuleType], Workload]]:
     v32 = partial(decode, heads=128, head_dim=576, topk=2048)
     model1 = partial(decode, head_dim=512, topk=128)
+    decodes = {
+        "dense-b128-h16-q1-8k": partial(dense, batch=128, heads=16, s_q=1, context=8192),
+        "dense-b128-h128-q2-8k": partial(dense, batch=128, heads=128, s_q=2, context=8192),
+        "dense-b4-h16-q2-32k": partial(dense, batch=4, heads=16, s_q=2, context=32768),
+        **{f"sparse-b{batch}-h128-d576-k2048": partial(v32, batch=batch) for batch in (2, 128)},
+    }
     return {
+        **decodes,
+        **{f"{name}-invariant": partial(case, batch_invariant=True) for name, case in decodes.items()},
+        **{
+            f"varlen-{step}-h{heads}-kv{kv_heads}-d{head_dim}": partial(
+                varlen, heads=heads, kv_heads=kv_heads, head_dim=head_dim, train=step == "train"
+            )
+            for heads, kv_heads, head_dim in ((32, 32, 128), (32, 4, 128), (32, 32, 192))
+            for step in ("forward", "train")
+        },
+        "prefill-train-h128-d576-k2048": partial(prefill_training, heads=128, head_dim=576, topk=2048),
         "prefill-h128-d576-k2048": partial(prefill, heads=128, head_dim=576, topk=2048),
         "prefill-h64-d512-k512": partial(prefill, heads=64, head_dim=512, topk=512),
         "prefill-h128-d512-k1024": partial(prefill, heads=128, head_dim=512, topk=1024),
         "sparse-b128-h64-d512-k128+512": partial(model1, batch=128, heads=64, extra_topk=512),
         "sparse-b64-h128-d512-k128+1024": partial(model1, batch=64, heads=128, extra_topk=1024),
         "sparse-b128-h128-d576-k2048-any-scale": partial(v32, batch=128, arbitrary_scales=True),
+        "sparse-b128-h128-d576-k2048-bf16": partial(v32, batch=128, is_fp8=False),
         "sparse-b128-h16-d576-k2048": partial(v32, batch=128, heads=16),
         **{f"sparse-b{batch}-h128-d576-k2048": partial(v32, batch=batch) for batch in _SWEPT_BATCHES},
     }

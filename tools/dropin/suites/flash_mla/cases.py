@@ -1,5 +1,7 @@
 """Descriptions of sparse MLA calls, from which inputs are drawn."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Literal
@@ -8,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...parity import Tolerance
-from ...problem import Problem
+from ...problem import OUTPUT_GRADIENT, Problem
 from .inputs import Lengths, Scales, make_cache, make_indices, make_kv, make_lengths, make_sink, sliced_from_larger
 
 Scores = Literal["plain", "sharp", "rising"]
@@ -16,6 +18,8 @@ Strides = Literal["contiguous", "strided", "unaligned"]
 
 # Elements around each row of a strided tensor. Eight 16-bit elements keep rows aligned to 16 bytes.
 _MARGINS = {"strided": 8, "unaligned": 3}
+
+DECODE_LSE = Tolerance(torch.float32, 1e-6, 8.01 / 65536, 1e-7, may_be_infinite=True)
 
 
 def prefill_problem(fast: bool = True, **arguments: Any) -> Problem:
@@ -33,22 +37,33 @@ def prefill_problem(fast: bool = True, **arguments: Any) -> Problem:
     )
 
 
+def with_gradients(problem: Problem, names: Sequence[str], grad: Tensor) -> Problem:
+    """Also judge a prefill's gradients. FlashMLA has none, so only its cosine bound for dense gradients applies."""
+    for name in names:
+        # The sink's gradient is a few sums whose terms cancel, so their errors do not average out.
+        cosine = 5e-5 if name == "attn_sink" else 7e-6
+        problem.outputs[f"d{name}"] = Tolerance(problem.arguments[name].dtype, math.inf, 0.0, cosine)
+    problem.arguments[OUTPUT_GRADIENT], problem.differentiated = grad, names
+    # The gradients of kv and of the sink sum over every token.
+    problem.row_arguments = (*problem.row_arguments, OUTPUT_GRADIENT) if set(names) == {"q"} else ()
+    return problem
+
+
 def decode_problem(kernel: ModuleType, fast: bool = True, unit: float = 1.0, **arguments: Any) -> Problem:
     """A sparse call of `flash_mla_with_kvcache`, under FlashMLA's tolerances for keys `unit` times its own."""
-    fixed = {"block_table": None, "cache_seqlens": None, "head_dim_v": 512, "is_fp8_kvcache": True}
-    out = Tolerance(torch.bfloat16, 1e-3 * unit, 2.01 / 128, 5e-6)
-    lse = Tolerance(torch.float32, 1e-6, 8.01 / 65536, 1e-7, may_be_infinite=True)
+    dtype, is_fp8 = arguments["q"].dtype, arguments["k_cache"].element_size() == 1
+    fixed = {"block_table": None, "cache_seqlens": None, "head_dim_v": 512, "is_fp8_kvcache": is_fp8}
     return Problem(
         "flash_mla_with_kvcache",
         {**fixed, "tile_scheduler_metadata": kernel.get_mla_metadata()[0], **arguments},
-        {"out": out, "lse": lse},
-        precision=torch.bfloat16,
+        {"out": Tolerance(dtype, 1e-3 * unit, 2.01 / 128, 5e-6), "lse": DECODE_LSE},
+        precision=dtype,
         row_arguments=("q", "indices", "topk_length", "extra_indices_in_kvcache", "extra_topk_length"),
         fast=fast,
     )
 
 
-def _shape_scores(q: Tensor, scores: Scores, scale: float) -> None:
+def shape_scores(q: Tensor, scores: Scores, scale: float) -> None:
     if scores == "sharp":
         q *= 40
     elif scores == "rising":
@@ -59,7 +74,7 @@ def _shape_scores(q: Tensor, scores: Scores, scale: float) -> None:
         q[..., -1] = slopes
 
 
-def _with_strides(tensor: Tensor, strides: Strides) -> Tensor:
+def with_strides(tensor: Tensor, strides: Strides) -> Tensor:
     if strides == "contiguous":
         return tensor
     return sliced_from_larger(tensor, _MARGINS[strides] if tensor.is_floating_point() else 3)
@@ -80,22 +95,27 @@ class Prefill:
     strides: Strides = "contiguous"
     dtype: torch.dtype = torch.bfloat16
     one_query: bool = False  # every token has the same query, by a stride of zero
+    differentiated: Sequence[str] = ()
 
     def build(self, kernel: ModuleType) -> Problem:
         rising = self.scores == "rising"
         q = torch.randn(1 if self.one_query else self.s_q, self.heads, self.head_dim, dtype=self.dtype).div_(10)
-        _shape_scores(q, self.scores, self.scale)
+        shape_scores(q, self.scores, self.scale)
         lengths = make_lengths(self.lengths, self.s_q, self.topk)
         indices, used = make_indices((self.s_q, 1, self.topk), self.s_kv, lengths, self.invalid, rising)
-        return prefill_problem(
+        problem = prefill_problem(
             fast=self.strides != "unaligned",
-            q=_with_strides(q, self.strides).expand(self.s_q, -1, -1),
-            kv=_with_strides(make_kv(used, self.head_dim, self.dtype, rising), self.strides),
-            indices=_with_strides(indices, self.strides),
+            q=with_strides(q, self.strides).expand(self.s_q, -1, -1),
+            kv=with_strides(make_kv(used, self.head_dim, self.dtype, rising), self.strides),
+            indices=with_strides(indices, self.strides),
             sm_scale=self.scale,
             attn_sink=make_sink(self.heads, self.topk) if self.sink else None,
             topk_length=lengths,
         )
+        if not self.differentiated:
+            return problem
+        grad = torch.randn(self.s_q, self.heads, 512, dtype=self.dtype).div_(10)
+        return with_gradients(problem, self.differentiated, with_strides(grad, self.strides))
 
 
 @dataclass(frozen=True)
@@ -124,11 +144,13 @@ class Decode:
     strides: Strides = "contiguous"
     scales: Scales = "powers"
     unit: float = 1.0  # a power of two that multiplies the keys and divides the queries
-    cache_dtype: torch.dtype = torch.uint8
+    cache_dtype: torch.dtype = torch.uint8  # a 16-bit one is also q's
+    batch_invariant: bool = False
 
     def build(self, kernel: ModuleType) -> Problem:
-        q = torch.randn(self.batch, self.s_q, self.heads, self.head_dim, dtype=torch.bfloat16).clamp_(-1, 1)
-        _shape_scores(q, self.scores, self.scale or self.head_dim**-0.5)
+        dtype = torch.bfloat16 if self.cache_dtype.itemsize == 1 else self.cache_dtype
+        q = torch.randn(self.batch, self.s_q, self.heads, self.head_dim, dtype=dtype).clamp_(-1, 1)
+        shape_scores(q, self.scores, self.scale or self.head_dim**-0.5)
         arguments = dict(zip(("k_cache", "indices", "topk_length"), self._scope(self.main), strict=True))
         scopes = [self.main]
         if self.extra is not None:
@@ -140,9 +162,10 @@ class Decode:
             kernel,
             fast=aligned,
             unit=self.unit,
-            q=_with_strides(q.mul_(1 / self.unit), self.strides),
+            q=with_strides(q.mul_(1 / self.unit), self.strides),
             softmax_scale=self.scale,
             attn_sink=make_sink(self.heads, sum(scope.topk for scope in scopes)) if self.sink else None,
+            batch_invariant=self.batch_invariant,
             **arguments,
         )
 
@@ -151,9 +174,13 @@ class Decode:
         lengths = make_lengths(scope.lengths, self.batch, scope.topk)
         shape = (self.batch, self.s_q, scope.topk)
         indices, used = make_indices(shape, blocks * scope.page_size, lengths, self.invalid, rising)
-        used = used.view(blocks, scope.page_size)
-        cache = make_cache(used, self.head_dim, self.scales, self.unit, rising, scope.misalignment)
-        return cache.view(self.cache_dtype), _with_strides(indices, self.strides), lengths
+        pages = (blocks, scope.page_size)
+        if self.cache_dtype.itemsize == 1:
+            cache = make_cache(used.view(pages), self.head_dim, self.scales, self.unit, rising, scope.misalignment)
+        else:
+            keys = make_kv(used, self.head_dim, self.cache_dtype, rising)
+            cache = with_strides(keys.unflatten(0, pages), self.strides)
+        return cache.view(self.cache_dtype), with_strides(indices, self.strides), lengths
 
 
 @dataclass(frozen=True)
@@ -166,7 +193,7 @@ class Quantize:
     def build(self, kernel: ModuleType) -> Problem:
         k = torch.randn(self.blocks, self.page_size, 1, self.head_dim // 64, 64)
         k = (k * 10 ** (torch.rand(*k.shape[:-1], 1) * 8 - 5)).flatten(3).bfloat16()
-        return Problem("quantize_k_cache", {"k": _with_strides(k, self.strides)}, {"cache": None}, fast=False)
+        return Problem("quantize_k_cache", {"k": with_strides(k, self.strides)}, {"cache": None}, fast=False)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ accumulator's two warpgroups run half a product apart.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language import constexpr, tensor
+from triton.experimental.gluon.language import constexpr, shared_memory_descriptor, tensor
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from .pipeline import SLOTS
 from .ptx import run
@@ -64,3 +65,12 @@ def arrive(barriers: tensor, KIND: constexpr, slot: tensor, condition: tensor = 
 @gluon.jit
 def arrive_after_copies(barriers: tensor, KIND: constexpr, slot: tensor) -> None:
     run("cp.async.mbarrier.arrive.noinc.shared.b64 [$1];", "=r,r", (barrier_at(barriers, KIND, slot),))
+
+
+@gluon.jit
+def new_barriers(COUNT: constexpr, ARRIVALS: constexpr) -> shared_memory_descriptor:
+    """Gluon's own, for the kernels that have time for them."""
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(stage), count=ARRIVALS)
+    return barriers

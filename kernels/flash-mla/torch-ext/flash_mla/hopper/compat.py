@@ -3,7 +3,10 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, shared_memory_descriptor, tensor
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
+start_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+start_bulk_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 _HAS_REINTERPRET = constexpr(hasattr(shared_memory_descriptor, "reinterpret"))
 _HAS_INLINE_ASM = constexpr(hasattr(gl, "inline_asm"))

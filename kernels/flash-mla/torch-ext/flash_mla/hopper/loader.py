@@ -18,7 +18,9 @@ from .barriers import (
     wait,
 )
 from .gather import Gate, Rows, copy_piece, copy_rows, finish_copies, hole_bits, loader_threads, prefetch_line, row_of
+from .horizon import write_horizon
 from .pipeline import (
+    BY_TABLE,
     KEYS,
     MODEL1,
     PANEL_BYTES,
@@ -91,6 +93,7 @@ def _load_item(
     cursor: Cursor,
     rows: Rows,
     to_scales: tensor,
+    horizon: gl.tuple,
     note: tensor,
     KIND: constexpr,
     VARIANT: constexpr,
@@ -112,7 +115,9 @@ def _load_item(
     else:
         _copy_fp8(thread, rows, to_scales, slot, gate, FORMAT)
     arrive_after_copies(barriers, LOADED, cursor.slot)
-    if KIND == KEYS:
+    if KIND == KEYS and VARIANT.lookup == BY_TABLE:
+        write_horizon(pipe.holes.index(cursor.slot), *horizon)
+    elif KIND == KEYS:
         pipe.holes.index(cursor.slot).store(hole_bits(rows))
     write_note(pipe, cursor.slot, note)
     arrive(barriers, LOADED, cursor.slot)
@@ -150,9 +155,9 @@ def load(
     query, first, stop = place
     while (query < schedule.queries) & (stop > 0):
         batch, token = query // queries.tokens, query % queries.tokens
-        selection = select(scopes, batch, token)
+        selection = select(scopes, batch, token, VARIANT)
         blocks = count_blocks(selection.kept)
-        index = read_indices(selection, _afresh(thread, cursor), first)
+        index = read_indices(scopes, selection, _afresh(thread, cursor), first, VARIANT)
         if VARIANT.splits:
             last = gl.minimum(blocks, stop)
             target = record_split(schedule, query, first, last, blocks)
@@ -160,19 +165,20 @@ def load(
             last = blocks
             target = 2 * query
         # Indices run two blocks ahead, and the first must not queue behind the query's copies.
-        rows, to_scales = key_rows(scopes, first >= selection.main_blocks, index, FORMAT)
-        index = read_indices(selection, _afresh(thread, cursor), first + 1)
+        rows, to_scales = key_rows(scopes, selection, thread, first, index, VARIANT)
+        index = read_indices(scopes, selection, _afresh(thread, cursor), first + 1, VARIANT)
         heads = query_rows(queries, _afresh(thread, cursor), batch, token)
-        cursor = _load_item(pipe, barriers, thread, cursor, heads, 0, QUERY, QUERY, VARIANT)
+        cursor = _load_item(pipe, barriers, thread, cursor, heads, 0, 0, QUERY, QUERY, VARIANT)
 
         for block in range(first, last):
             note = gl.where(block == last - 1, target, KEYS)
-            cursor = _load_item(pipe, barriers, thread, cursor, rows, to_scales, note, KEYS, VARIANT)
+            horizon = (selection.kept[0] - 64 * block, queries.causal_tokens, queries.group)
+            cursor = _load_item(pipe, barriers, thread, cursor, rows, to_scales, horizon, note, KEYS, VARIANT)
             if block == first:  # the tails wait for the previous segment's last scores; the keys need not
                 fresh = _afresh(thread, cursor)
                 _load_tails(pipe, barriers, fresh, query_rows(queries, fresh, batch, token), segment_phase, VARIANT)
-            rows, to_scales = key_rows(scopes, block + 1 >= selection.main_blocks, index, FORMAT)
-            index = read_indices(selection, _afresh(thread, cursor), block + 2)
+            rows, to_scales = key_rows(scopes, selection, thread, block + 1, index, VARIANT)
+            index = read_indices(scopes, selection, _afresh(thread, cursor), block + 2, VARIANT)
 
         segment_phase ^= 1
         if VARIANT.splits:
@@ -184,5 +190,5 @@ def load(
 
     # Widening runs two items ahead, so it looks one past the first STOP.
     for _ in range(1 if FORMAT == PLAIN else 2):
-        cursor = _load_item(pipe, barriers, thread, cursor, nowhere, 0, STOP, STOP, VARIANT)
+        cursor = _load_item(pipe, barriers, thread, cursor, nowhere, 0, 0, STOP, STOP, VARIANT)
     finish_copies()

@@ -1,7 +1,8 @@
 """The shared memory through which a program's three roles hand work to each other.
 
-A *segment* is one query token's 64 heads against a run of its key blocks. Its *items*, the query
-and then each block of 64 keys, pass in order through a ring of three slots:
+A *segment* is one query token's 64 heads against a run of its key blocks. (In dense decode a KV head
+stands for the token, and all its rows for the heads.) A segment's *items*, the query and then each block
+of 64 keys, pass in order through a ring of three slots:
 
 1. The loader gathers the item into its slot.
 2. If it is FP8, the accumulator widens it in place.
@@ -31,18 +32,23 @@ KEYS, QUERY, STOP, NOTHING = constexpr(-1), constexpr(-2), constexpr(-3), conste
 # Key formats: 16-bit rows, and the two FP8 caches.
 PLAIN, V32, MODEL1 = constexpr(0), constexpr(1), constexpr(2)
 
+# How keys are found: prefill's indices name rows, sparse decode's name slots of pages, and dense decode has a table.
+BY_ROW, BY_SLOT, BY_TABLE = constexpr(0), constexpr(1), constexpr(2)
+
 # A panel is 64 rows of 64 channels. Chunk c, of 16 bytes, of row r lies at 128 * r + 16 * (c ^ r % 8).
 PANEL_BYTES = constexpr(64 * 128)
 PANELS = constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
 # Likewise with 16 channels: 32 * r + 16 * (c ^ r // 4 % 2).
 NARROW_PANELS = constexpr(gl.NVMMASharedLayout(32, 16, rank=2))
 VECTOR = constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+FOUR_WORDS = constexpr(gl.BlockedLayout([4], [32], [4], [0]))  # all of a slot's `holes` in each thread
 
 
 class Variant(NamedTuple):
     """What a compiled kernel is specialised on, besides its arguments' types."""
 
     format: int
+    lookup: int
     has_rope: bool  # keys have 64 channels beyond their value's 512
     splits: bool  # a segment may cover only part of a query's keys
 
@@ -54,7 +60,7 @@ class Pipeline(NamedTuple):
     panels: shared_memory_descriptor  # the two buffers of weights, then the query's last 128 channels
     sliver: shared_memory_descriptor  # with RoPE, 16 more of the query's channels that find no registers
     factors: shared_memory_descriptor  # per buffer and head: a block's rescale, or with a query the last normaliser
-    holes: shared_memory_descriptor  # per slot, a bit for each invalid key, 16 to a word
+    holes: shared_memory_descriptor  # per slot, a bit for each invalid key, 16 to a word; or `write_horizon`'s words
     notes: shared_memory_descriptor
 
 

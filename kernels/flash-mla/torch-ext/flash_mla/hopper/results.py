@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
-from .pipeline import PLAIN
+from .pipeline import BY_ROW
 from .ptx import opaque
 
 LOG2E = constexpr(1.4426950408889634)
@@ -76,13 +76,13 @@ def finish_heads(
         paired = row // 16 * 16 + row % 8 * 2 + row // 8 % 2
         stats = results.partials + (target >> 1) * PARTIAL_SIZE + PARTIAL_STATS + paired
         gl.store(stats, base + gl.log2(total))
-        if VARIANT.format == PLAIN:
+        if VARIANT.lookup == BY_ROW:
             gl.store(stats + 64, top)
         normaliser = gl.where(total == 0, 0.0, 1.0 / total)
     else:
         head = gl.program_id(0) * 64 + row
         sink, real = read_sinks(results, head), head < results.heads
-        normaliser = conclude(results, target >> 1, head, sink, top, base, total, real, VARIANT.format == PLAIN)
+        normaliser = conclude(results, target >> 1, head, sink, top, base, total, real, VARIANT.lookup == BY_ROW)
     return normaliser
 
 

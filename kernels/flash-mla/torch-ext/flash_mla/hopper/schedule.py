@@ -14,11 +14,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
+from .pipeline import BY_TABLE
 from .ptx import uniform
 from .sources import count_blocks, kept_keys
 
-MAX_SPLIT_QUERIES = constexpr(1024)  # one vector; beyond it, whole queries balance well enough
+MAX_SPLIT_QUERIES = constexpr(1024)  # one vector; beyond it, whole sparse queries balance well enough
 MIN_SHARE = constexpr(2)
+_MOST_WORKERS = 65535  # CUDA's limit on a grid's second axis
 
 # In the time of one key block: starting and storing a segment; storing and merging partial results.
 SEGMENT_COST = 1
@@ -54,6 +56,14 @@ def make_plan(queries: int, blocks: int, has_lengths: bool, workers: int) -> Pla
     return min(costs, key=costs.__getitem__)
 
 
+def make_dense_plan(queries: int, blocks: int, workers: int, may_split: bool) -> Plan:
+    """One request may outweigh any number of others, so no batch is too large to split."""
+    if may_split and workers > 1 and blocks > MERGE_COST:
+        return Plan(workers, True, 0, SEGMENT_COST)
+    # With a worker for each long query, the GPU's own scheduler evens out their lengths.
+    return Plan(min(queries, _MOST_WORKERS if blocks > MERGE_COST else workers), splits=False)
+
+
 class Schedule(NamedTuple):
     queries: tensor
     share: tensor
@@ -83,17 +93,32 @@ def _record(schedule: Schedule, entry: tensor, query: tensor, followers: tensor)
 
 
 @gluon.jit
-def find_place(schedule: Schedule, scopes: gl.tuple, tokens: tensor) -> gl.tuple:
+def _cells(schedule: Schedule, scopes: gl.tuple, tokens: tensor, first: tensor) -> tensor:
+    """Of each query in the vector that starts at `first`."""
+    number = first + gl.arange(0, MAX_SPLIT_QUERIES, gl.BlockedLayout([1], [32], [4], [0]))
+    blocks = count_blocks(kept_keys(scopes, gl.minimum(number, schedule.queries - 1) // tokens))
+    return gl.where(number < schedule.queries, blocks + schedule.overhead, 0)
+
+
+@gluon.jit
+def find_place(schedule: Schedule, scopes: gl.tuple, tokens: tensor, VARIANT: constexpr) -> gl.tuple:
     """The share, and this worker's place among the cells."""
     share = schedule.share
     if share == 0:
-        number = gl.arange(0, MAX_SPLIT_QUERIES, gl.BlockedLayout([1], [32], [4], [0]))
-        blocks = count_blocks(kept_keys(scopes, gl.minimum(number, schedule.queries - 1) // tokens))
-        each = gl.where(number < schedule.queries, blocks + schedule.overhead, 0)
-        share = uniform(gl.maximum(gl.cdiv(gl.sum(each, 0), gl.num_programs(1)), MIN_SHARE))
-        passed = gl.associative_scan(each, 0, _add) <= gl.program_id(1) * share
-        query = uniform(gl.sum(passed.to(gl.int32), 0))
-        start = uniform(gl.program_id(1) * share - gl.sum(gl.where(passed, each, 0), 0))
+        each = _cells(schedule, scopes, tokens, 0)
+        totals = each
+        if VARIANT.lookup == BY_TABLE:
+            for first in range(MAX_SPLIT_QUERIES, schedule.queries, MAX_SPLIT_QUERIES):
+                totals += _cells(schedule, scopes, tokens, first)
+        share = uniform(gl.maximum(gl.cdiv(gl.sum(totals, 0), gl.num_programs(1)), MIN_SHARE))
+        query, start = 0, gl.program_id(1) * share
+        if VARIANT.lookup == BY_TABLE:
+            while (query + MAX_SPLIT_QUERIES < schedule.queries) and (gl.sum(each, 0) <= start):
+                query, start = query + MAX_SPLIT_QUERIES, start - gl.sum(each, 0)
+                each = _cells(schedule, scopes, tokens, query)
+        passed = gl.associative_scan(each, 0, _add) <= start
+        query = uniform(query + gl.sum(passed.to(gl.int32), 0))
+        start = uniform(start - gl.sum(gl.where(passed, each, 0), 0))
     else:
         cells = count_blocks(kept_keys(scopes, 0)) + schedule.overhead
         query = gl.program_id(1) * share // cells

@@ -8,7 +8,10 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from . import softmax
 from .barriers import LOADED, RELEASED, ROPE_LOADED, SCORED, TAILS_LOADED, TAILS_READ, WIDENED, arrive, wait
 from .compat import sync_warps
+from .horizon import mask_beyond_horizon
 from .pipeline import (
+    BY_TABLE,
+    FOUR_WORDS,
     KEYS,
     PLAIN,
     STOP,
@@ -27,7 +30,6 @@ from .results import LOG2E, Results, finish_heads
 from .softmax import SCORES
 
 QUERY_OPERAND = constexpr(gl.DotOperandLayout(0, SCORES.value, 2))
-FOUR_WORDS = constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 
 
 @gluon.constexpr_function
@@ -112,7 +114,10 @@ def score(pipe: Pipeline, results: Results, scale: tensor, VARIANT: constexpr) -
                 sync_warps()  # the weights will replace RoPE channels that other warps were reading
 
             if has_holes | (early_scale != 1.0):
-                x = softmax.mask(x * early_scale, pipe.holes.index(slot))
+                if VARIANT.lookup == BY_TABLE:
+                    x = mask_beyond_horizon(x * early_scale, pipe.holes.index(slot))
+                else:
+                    x = softmax.mask(x * early_scale, pipe.holes.index(slot))
             state, weights, rescale = softmax.advance(state, x, late_scale * LOG2E)
             weights_at, rescales_at = panel_address(pipe, buffer), factors_address(pipe, buffer, VARIANT)
             softmax.store(weights.to(keys.dtype), rescale, offsets, weights_at, rescales_at)

@@ -14,8 +14,9 @@ from .tiles import choose_splits, choose_tiles, converts_fp8, rows_per_program
 def _scope_arguments(scope: KeyScope, topk: int) -> tuple[Tensor | int, ...]:
     cache, indices, lengths = scope
     blocks, page_size = cache.shape[:2]
+    row_stride = cache.stride(1) if page_size > 1 and cache.dtype != torch.uint8 else 0
     return (
-        cache, cache.stride(0), page_size, blocks * page_size,
+        cache, cache.stride(0), row_stride, page_size, blocks * page_size,
         indices, indices.stride(0), indices.stride(1), topk,
         indices if lengths is None else lengths, int(lengths is not None),
     )  # fmt: skip
@@ -29,6 +30,7 @@ def attend(
     out: Tensor,
     max_logits: Tensor | None,
     lse: Tensor,
+    may_split: bool,
     device: Device,
 ) -> None:
     """An absent tensor is passed as another of its dtype and never read, so that it compiles no new variant."""
@@ -38,7 +40,7 @@ def attend(
     quantized = main.cache.dtype == torch.uint8
     tiles = choose_tiles(heads, quantized, device)
     tile_count = batch * s_q * -(-heads // tiles.heads)
-    splits = choose_splits(tile_count, topk + extra_topk, device)
+    splits = choose_splits(tile_count, topk + extra_topk, device) if may_split else 1
 
     partial_sums = partial_stats = lse
     if splits > 1:

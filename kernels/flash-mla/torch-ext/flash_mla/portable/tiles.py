@@ -5,7 +5,7 @@ from typing import NamedTuple
 from .._runtime import Device
 
 # Below this many keys, a split spends more on writing and merging its partial result than it saves.
-_MIN_KEYS_PER_SPLIT = 128
+MIN_KEYS_PER_SPLIT = 128
 
 
 class Tiles(NamedTuple):
@@ -32,7 +32,27 @@ def choose_tiles(heads: int, quantized: bool, device: Device) -> Tiles:
 
 def choose_splits(tile_count: int, keys: int, device: Device) -> int:
     """How many programs share one tile's keys. Splits only fill idle multiprocessors, which bounds their scratch."""
-    return max(1, min(device.multiprocessors // tile_count, keys // _MIN_KEYS_PER_SPLIT))
+    return max(1, min(device.multiprocessors // tile_count, keys // MIN_KEYS_PER_SPLIT))
+
+
+def choose_spare_parts(request_rows: int, longest: int, device: Device) -> int:
+    """How many more parts than requests dense decode may make: 128 rows' worth for each multiprocessor."""
+    return 128 * device.multiprocessors // request_rows if longest > MIN_KEYS_PER_SPLIT else 0
+
+
+class VarlenTiles(NamedTuple):
+    own: int  # the queries or keys that a program keeps
+    step: int  # how many of the others it takes at a time
+    warps: int
+    stages: int
+
+
+def choose_varlen_tiles(channels: int, backward: bool, device: Device) -> VarlenTiles:
+    """`channels` counts a key's and a value's, with their padding."""
+    stages = 1 if device.backend == "hip" else 2
+    if device.shared_memory < 160 * 1024 or channels > 320:
+        return VarlenTiles(32 if backward and channels > 320 else 64, 32, 4, 1 if channels > 320 else stages)
+    return VarlenTiles(64, 32, 4, stages) if backward else VarlenTiles(128, 64, 8, stages)
 
 
 def converts_fp8(device: Device) -> bool:

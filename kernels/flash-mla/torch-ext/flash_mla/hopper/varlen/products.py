@@ -1,0 +1,89 @@
+"""One warpgroup's products with tiles of pieces, and the stores of their results."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language import constexpr, tensor
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from ...shared.sequences import Place
+from ..compat import sync_warps
+from .rings import LEAD, ROWS
+
+
+@gluon.constexpr_function
+def product_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.jit
+def zero_tile(COLUMNS: constexpr) -> tensor:
+    return gl.zeros([ROWS, COLUMNS], gl.float32, product_layout(COLUMNS))
+
+
+@gluon.jit
+def zeros_like_pieces(pieces: gl.tuple) -> gl.tuple:
+    totals = ()
+    for i in gl.static_range(len(pieces)):
+        totals += (zero_tile(pieces[i].shape[1]),)
+    return totals
+
+
+@gluon.jit
+def start_dots(own: gl.tuple, others: gl.tuple) -> gl.base_value:
+    """Each own row's dot product with each of the others: one product for every piece."""
+    products = zero_tile(others[0].shape[0])
+    for i in gl.static_range(len(own)):
+        products = warpgroup_mma(own[i], others[i].permute((1, 0)), products, use_acc=i > 0, is_async=True)
+    return products
+
+
+@gluon.jit
+def as_operand(weights: tensor, DTYPE: constexpr, COLUMNS: constexpr = LEAD) -> tensor:
+    return gl.convert_layout(weights.to(DTYPE), gl.DotOperandLayout(0, product_layout(COLUMNS), 2), assert_trivial=True)
+
+
+@gluon.jit
+def start_sums(totals: gl.tuple, weights: tensor, rows: gl.tuple) -> gl.tuple:
+    """Add the weighted rows. `weights` come from `as_operand`, and must be kept until the wait."""
+    pending = ()
+    for i in gl.static_range(len(totals)):
+        operand = as_operand(weights, weights.dtype, rows[i].shape[1])
+        pending += (warpgroup_mma(operand, rows[i], totals[i], is_async=True),)
+    return pending
+
+
+@gluon.jit
+def finish_sums(pending: gl.tuple, weights: tensor) -> gl.tuple:
+    if len(pending) == 1:
+        lead, weights = warpgroup_mma_wait(0, deps=[pending[0], weights])
+        return (lead,)
+    else:
+        lead, tail, weights = warpgroup_mma_wait(0, deps=[pending[0], pending[1], weights])
+        return lead, tail
+
+
+@gluon.jit
+def hide_unseen(x: tensor, place: Place, first_query: tensor, first_key: tensor, FILLING: constexpr) -> tensor:
+    """Rows are queries and columns are keys."""
+    last_key = first_query + place.reach - first_key + gl.arange(0, x.shape[0], gl.SliceLayout(1, x.type.layout))
+    key = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
+    return gl.where((key >= -first_key) & (key <= last_key[:, None]), x, FILLING)
+
+
+@gluon.jit
+def store_tile(
+    target: tensor, heads: tensor, head: tensor, start: tensor, first: tensor,
+    totals: gl.tuple, factor: tensor, spent: gl.tuple,
+) -> None:  # fmt: skip
+    """Into a contiguous [tokens, heads, channels], in whole lines by way of a tile that is no longer needed."""
+    DIM: constexpr = LEAD + (totals[1].shape[1] if len(totals) == 2 else 0)
+    LINES: constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    sync_warps()
+    for i in gl.static_range(len(totals)):
+        spent[i].store((totals[i] * factor).to(target.dtype.element_ty))
+    sync_warps()
+    positions = first + gl.arange(0, ROWS, gl.SliceLayout(1, LINES))[:, None]
+    starts = target + ((start + positions).to(gl.int64) * heads + head) * DIM
+    for i in gl.static_range(len(totals)):
+        channels = i * LEAD + gl.arange(0, totals[i].shape[1], gl.SliceLayout(0, LINES))[None, :]
+        gl.store(starts + channels, spent[i].load(LINES), positions >= 0)

@@ -1,0 +1,199 @@
+"""The weights and slopes of a round of sparse prefill's gradients; see `shared.rounds`.
+
+A program has one token. Each of its one or two *weighers* keeps 64 heads' output gradients in registers and their
+queries in shared memory. That leaves room for a single block of keys, so the loader refills it panel by panel.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language import constexpr, shared_memory_descriptor, tensor
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from .._runtime import Device
+from ..shared.rounds import (
+    KEY_BLOCK,
+    ROUND_VARIABLES,
+    Round,
+    Task,
+    find_task,
+    read_coefficients,
+    read_slots,
+    weigh_pairs,
+    weights_at,
+)
+from .barriers import new_barriers
+from .compat import start_load, sync_warps
+from .gather import finish_copies
+from .pipeline import PANELS
+from .ptx import opaque, run, uniform
+from .scorer import QUERY_OPERAND
+from .softmax import HEADS, SCORES
+
+LINES = constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+# What each thread stores: runs of 8 keys.
+RUNS = constexpr(
+    gl.DistributedLinearLayout(
+        [[0, 1], [0, 2], [0, 4], [0, 32], [8, 0]],
+        [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]],
+        [[16, 0], [32, 0]],
+        [],
+        [64, 64],
+    )
+)
+
+
+def fill_round(
+    current: Round, tokens: int, scale: float, q: Tensor, kv: Tensor, grad: Tensor, coefficients: Tensor, device: Device
+) -> None:
+    weighers = min(current.padded_heads // 64, 2)
+    weigh_token[(tokens * (current.padded_heads // (64 * weighers)),)](
+        *current, scale, q, q.stride(0) // 8, q.stride(1) // 8, kv, kv.stride(0) // 8, grad, coefficients,
+        q.shape[2] // 64, weighers, num_warps=4, maxnreg=168 if weighers == 2 else 232, enable_fp_fusion=True,
+    )  # fmt: skip
+
+
+class Block(NamedTuple):
+    """Each has an entry for every panel of 64 channels."""
+
+    keys: shared_memory_descriptor
+    loaded: shared_memory_descriptor
+    released: shared_memory_descriptor
+
+
+class Heads(NamedTuple):
+    """One token's."""
+
+    count: tensor
+    queries: tensor
+    stride: tensor  # of the queries, in 8 channels
+    grads: tensor
+    coefficients: tensor
+
+
+@gluon.jit
+def _load(block: Block, task: Task, kv: tensor, kv_stride: tensor) -> None:
+    PANEL_COUNT: constexpr = block.keys.shape[0]
+    row = gl.arange(0, KEY_BLOCK, gl.SliceLayout(1, LINES))[:, None]
+    positions = row & 33 | (row & 6) << 2 | (row & 24) >> 2  # see `_in_order`
+    channels = gl.arange(0, 64, gl.SliceLayout(0, LINES))[None, :]
+    slots = read_slots(task, positions)
+    for number in range(gl.cdiv(task.count, KEY_BLOCK)):
+        starts, valid = kv + slots.to(gl.int64) * kv_stride * 8 + channels, slots >= 0
+        for panel in gl.static_range(PANEL_COUNT):
+            mbarrier.wait(block.released.index(panel), number & 1 ^ 1)
+            start_load(block.keys.index(panel), starts + 64 * panel, valid)
+            async_copy.mbarrier_arrive(block.loaded.index(panel), increment_count=False)
+            if panel == 0:
+                slots = read_slots(task, (number + 1) * KEY_BLOCK + positions)
+    finish_copies()
+
+
+@gluon.jit
+def _in_order(x: tensor) -> tensor:
+    """Undo the loader's shuffle of the keys, which leaves each thread runs of 16 bytes to store."""
+    x = x.reshape([64, 2, 4, 4, 2]).permute((0, 1, 3, 2, 4)).reshape([64, KEY_BLOCK])
+    return gl.convert_layout(x, RUNS, assert_trivial=True)
+
+
+@gluon.jit
+def _store(target: tensor, x: tensor) -> None:
+    x = _in_order(x.to(target.dtype.element_ty))
+    row, key = gl.arange(0, 64, gl.SliceLayout(1, RUNS)), gl.arange(0, 64, gl.SliceLayout(0, RUNS))
+    pointers = target + (row[:, None] * KEY_BLOCK + key[None, :])
+    gl.store(gl.multiple_of(pointers, [16, 16]), x, cache_modifier=".cs")
+
+
+@gluon.jit
+def _take_heads(heads: Heads, first: tensor, queries: shared_memory_descriptor) -> gl.tuple:
+    """Fill `queries`; return the panels of the gradients."""
+    PANEL_COUNT: constexpr = queries.shape[0]
+    head = first + gl.arange(0, 64, gl.SliceLayout(1, QUERY_OPERAND))[:, None]
+    starts = heads.grads + head.to(gl.int64) * 512 + gl.arange(0, 64, gl.SliceLayout(0, QUERY_OPERAND))[None, :]
+    grads = ()
+    for panel in gl.static_range(8):
+        grads += (gl.load(gl.multiple_of(starts + 64 * panel, [16, 16]), head < heads.count, 0.0),)
+    head = first + gl.arange(0, 64, gl.SliceLayout(1, LINES))[:, None]
+    starts = heads.queries + head.to(gl.int64) * heads.stride * 8 + gl.arange(0, 64, gl.SliceLayout(0, LINES))[None, :]
+    for panel in gl.static_range(PANEL_COUNT):
+        start_load(queries.index(panel), gl.multiple_of(starts + 64 * panel, [16, 16]), head < heads.count)
+    finish_copies()
+    fence_async_shared()
+    sync_warps()
+    return grads
+
+
+@gluon.jit
+def _release(block: Block, PANEL: constexpr) -> None:
+    sync_warps()  # one thread arrives for all four warps
+    mbarrier.arrive(block.released.index(PANEL))
+
+
+@gluon.jit
+def _weigh(
+    block: Block, queries: shared_memory_descriptor, task: Task, heads: Heads, scale: tensor, WEIGHER: constexpr
+) -> None:
+    PANEL_COUNT: constexpr = block.keys.shape[0]
+    first = task.first_head + 64 * WEIGHER
+    head = first + gl.arange(0, 64, HEADS)[:, None]
+    coefficients = read_coefficients(heads.coefficients, head, head < heads.count)
+    grads = _take_heads(heads, first, queries)
+    for number in range(uniform(gl.cdiv(task.count, KEY_BLOCK))):
+        dots, products = gl.zeros([64, 64], gl.float32, SCORES), gl.zeros([64, 64], gl.float32, SCORES)
+        for panel in gl.static_range(PANEL_COUNT):
+            mbarrier.wait(block.loaded.index(panel), number & 1)
+            keys = block.keys.index(opaque(panel)).permute((1, 0))
+            dots = warpgroup_mma(queries.index(opaque(panel)), keys, dots, use_acc=panel > 0, is_async=True)
+            if panel > 0:
+                run("wgmma.wait_group.sync.aligned 1;", "=r", ())
+            if panel < 8:
+                products = warpgroup_mma(grads[panel], keys, products, use_acc=panel > 0, is_async=True)
+            if panel > 0:
+                _release(block, panel - 1)
+        dots, products = warpgroup_mma_wait(0, deps=[dots, products])
+        _release(block, PANEL_COUNT - 1)
+        weights, slopes = weigh_pairs(dots, products, scale, coefficients)
+        target = weights_at(task, number) + 64 * WEIGHER * KEY_BLOCK
+        _store(target, weights)
+        _store(target + task.plane, slopes)
+
+
+@gluon.jit(do_not_specialize=(*ROUND_VARIABLES, "q_token_stride", "q_head_stride", "kv_stride"))
+def weigh_token(
+    first: tensor, heads: tensor, padded_heads: tensor, topk: tensor, ordered: tensor,
+    counts: tensor, scratch: tensor, scale: tensor,
+    q: tensor, q_token_stride: tensor, q_head_stride: tensor, kv: tensor, kv_stride: tensor,
+    grad: tensor, coefficients: tensor, PANEL_COUNT: constexpr, WEIGHERS: constexpr,
+) -> None:  # fmt: skip
+    """Strides count 8 channels."""
+    DTYPE: constexpr = q.dtype.element_ty
+    current = Round(first, heads, padded_heads, topk, ordered, counts, scratch)
+    task = find_task(current, gl.program_id(0), 64 * WEIGHERS)
+    line = task.token * heads
+    own = Heads(heads, q + task.token * q_token_stride * 8, q_head_stride, grad + line * 512, coefficients + 3 * line)
+    keys = gl.allocate_shared_memory(DTYPE, [PANEL_COUNT, 64, 64], PANELS)
+    queries = gl.allocate_shared_memory(DTYPE, [PANEL_COUNT, 64, 64], PANELS)
+    block = Block(keys, new_barriers(PANEL_COUNT, 128), new_barriers(PANEL_COUNT, WEIGHERS))
+    if WEIGHERS == 1:
+        gl.warp_specialize(
+            [(_load, (block, task, kv, kv_stride)), (_weigh, (block, queries, task, own, scale, 0))], [4], [232]
+        )
+    else:
+        more_queries = gl.allocate_shared_memory(DTYPE, [PANEL_COUNT, 64, 64], PANELS)
+        gl.warp_specialize(
+            [
+                (_load, (block, task, kv, kv_stride)),
+                (_weigh, (block, queries, task, own, scale, 0)),
+                (_weigh, (block, more_queries, task, own, scale, 1)),
+            ],
+            [4, 4],
+            [232, 232],
+        )

@@ -1,0 +1,1 @@
+"""Triton functions that both paths use, and their launches."""

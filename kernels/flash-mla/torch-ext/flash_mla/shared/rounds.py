@@ -1,0 +1,95 @@
+"""The scratch through which sparse prefill's gradients pass, a round of tokens at a time.
+
+No multiprocessor can hold 128 heads' queries, their output gradients and their own gradient at once, and summing
+kv's gradient over fewer heads would multiply the atomics. So one kernel leaves two numbers for each head and key, and
+each gradient is then a plain matrix product with those.
+
+With w = exp(score - lse) and the sink's gate g = sigmoid(lse - sink), a key's *weight* in the output is g * w. The
+*slope* of the loss along its score is w * (g * dot(grad, value) + offset), where the offset is lse's own gradient
+less g * dot(grad, out). Scratch is [tokens, blocks of keys, weights then slopes, padded heads, KEY_BLOCK]. Blocks
+beyond a token's last key are neither written nor read, and the rest of that key's block is finite but meaningless.
+
+Atomics run at half speed beyond L2. So each token's keys are first ordered by the part of kv that they lie in, and
+the whole round adds to one part of kv's gradient, in one *pass*, before it turns to the next.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from .sequences import LOG2E
+
+KEY_BLOCK = tl.constexpr(64)
+
+
+class Round(NamedTuple):
+    """Every kernel starts with these fields, flat, because Triton specialises on each integer inside a tuple."""
+
+    first: Any  # token
+    heads: Any
+    padded_heads: Any
+    topk: Any
+    ordered: Any  # [s_q, topk]: each token's valid indices, from `order_indices`
+    counts: Any
+    scratch: Any
+
+
+ROUND_VARIABLES = Round._fields[:4]
+
+
+class Task(NamedTuple):
+    """One token, and a tile of its heads."""
+
+    token: Any
+    first_head: Any
+    slots: Any
+    count: Any
+    weights: Any  # of the first block and head
+    plane: Any  # from weights to slopes, and from those to the next block
+
+
+@triton.jit
+def find_task(current: Round, tile: tl.tensor, BLOCK_HEADS: tl.constexpr) -> Task:
+    head_tiles = current.padded_heads // BLOCK_HEADS
+    in_round, first_head = (tile // head_tiles).to(tl.int64), tile % head_tiles * BLOCK_HEADS
+    token, plane = current.first + in_round, current.padded_heads.to(tl.int64) * KEY_BLOCK
+    weights = current.scratch + in_round * tl.cdiv(current.topk, KEY_BLOCK) * 2 * plane + first_head * KEY_BLOCK
+    slots, count = current.ordered + token * current.topk, tl.load(current.counts + token)
+    return Task(token, first_head, slots, count, weights, plane)
+
+
+@triton.jit
+def read_slots(task: Task, positions: tl.tensor) -> tl.tensor:
+    """Negative beyond the token's last key."""
+    return tl.load(task.slots + positions, positions < task.count, -1)
+
+
+@triton.jit
+def blocks_of_pass(task: Task) -> tuple[tl.tensor, tl.tensor]:
+    """The grid's second axis counts passes, each of which takes the next share of every token's blocks."""
+    blocks, number, passes = tl.cdiv(task.count, KEY_BLOCK), tl.program_id(1), tl.num_programs(1)
+    return blocks * number // passes, blocks * (number + 1) // passes
+
+
+@triton.jit
+def weights_at(task: Task, block: tl.tensor) -> tl.tensor:
+    return task.weights + block * 2 * task.plane
+
+
+@triton.jit
+def weigh_pairs(
+    dots: tl.tensor, products: tl.tensor, scale: tl.tensor, coefficients: tl.tuple
+) -> tuple[tl.tensor, tl.tensor]:
+    """Weights and slopes, from the keys' dot products with the queries and the values' with the gradients."""
+    logs, gates, offsets = coefficients
+    # No key's score is above lse, but that of a block's padding, which reads as zeros, may be.
+    shares = tl.exp2(tl.minimum(dots * (scale * LOG2E) - logs, 0.0))
+    return shares * gates, shares * (products * gates + offsets)
+
+
+@triton.jit
+def read_coefficients(coefficients: tl.tensor, lines: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The base-2 lse, the gate and the offset of each head."""
+    each = coefficients + 3 * lines
+    return tl.load(each, live, 0.0), tl.load(each + 1, live, 0.0), tl.load(each + 2, live, 0.0)

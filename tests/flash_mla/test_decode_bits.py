@@ -1,0 +1,62 @@
+"""What decode's bits may depend on. With `batch_invariant`, not on a request's neighbours."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from dropin.parity import bits
+from dropin.paths import taking
+from dropin.problem import make_problem
+from dropin.suites.flash_mla.cases import Decode, Scope
+from dropin.suites.flash_mla.dense import Dense
+
+from .cases import GPU_PARITY
+
+gpu = partial(pytest.param, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Dense([450, 130], heads=2),
+        Decode(2, 1, 2, 576, Scope(320), invalid=False),
+        gpu(Dense([0, 1, 20000, *range(50, 5000, 33)], 2, 128)),
+        gpu(Dense([20000, *range(50, 3000, 133)], 3, 6, 2, page_size=16)),
+        gpu(Decode(75, 2, 128, 576, Scope(2048, lengths="ragged"))),
+        gpu(Decode(40, 1, 64, 512, Scope(128), Scope(1024, 2), cache_dtype=torch.bfloat16)),
+    ],
+    ids=["dense", "sparse", "dense-many", "dense-kv-heads", "sparse-many", "sparse-bf16-extra"],
+)
+def test_neighbours_change_no_bit(mla, device, path, case):
+    problem = make_problem("invariance", case, mla, device)
+    batch = len(problem.arguments["q"])
+
+    def decode(requests, batch_invariant):
+        chosen = {name: x[requests] for name, x in problem.tensors().items() if name in problem.row_arguments}
+        metadata = mla.get_mla_metadata()[0]
+        with taking(path):
+            return problem.call(mla, **chosen, tile_scheduler_metadata=metadata, batch_invariant=batch_invariant)
+
+    whole = decode(torch.arange(batch), True)
+    shuffled = torch.randperm(batch)
+    for requests in (shuffled[:1], shuffled[1:]) + ((shuffled[:7], shuffled) if device == "cuda" else ()):
+        for part, expected in zip(decode(requests, True), whole, strict=True):
+            assert torch.equal(bits(part), bits(expected[requests]))
+    # The default sums in another order here, so the option is what holds the bits.
+    assert not all(map(torch.equal, decode(shuffled[:16], False), (x[shuffled[:16]] for x in whole)))
+
+
+@pytest.mark.gpu
+def test_dense_decode_repeats_bitwise_from_a_cold_cache(mla, path):
+    """Many programs start on a request's last block, so their keys come just in time and a race would show."""
+    problem = make_problem("dense-h3-kv3-q2", GPU_PARITY["dense-h3-kv3-q2"], mla, "cuda")
+    flushed = torch.empty(64 << 20, dtype=torch.uint8, device="cuda")
+    with taking(path):
+        expected = problem.call(mla)[0]
+        differences = torch.zeros((), device="cuda")
+        for repeat in range(2000):
+            if repeat % 2:
+                flushed.zero_()
+            differences += (problem.call(mla)[0] != expected).any()
+    assert differences == 0

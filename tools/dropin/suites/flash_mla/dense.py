@@ -1,0 +1,84 @@
+"""Descriptions of dense decode calls, from which inputs are drawn."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...parity import Tolerance
+from ...problem import Problem
+from .cases import DECODE_LSE, Scores, Strides, shape_scores, with_strides
+
+_GARBAGE_PAGE = 2147480000
+
+
+def dense_problem(kernel: ModuleType, fast: bool = True, unit: float = 1.0, **arguments: Any) -> Problem:
+    """A dense call of `flash_mla_with_kvcache`, under FlashMLA's tolerances for keys `unit` times its own."""
+    dtype = arguments["q"].dtype
+    return Problem(
+        "flash_mla_with_kvcache",
+        {"head_dim_v": 512, "tile_scheduler_metadata": kernel.get_mla_metadata()[0], **arguments},
+        {"out": Tolerance(dtype, 8e-4 * unit, 2.01 / 128, 5e-6), "lse": DECODE_LSE},
+        precision=dtype,
+        row_arguments=("q", "block_table", "cache_seqlens"),
+        fast=fast,
+    )
+
+
+@dataclass(frozen=True)
+class Dense:
+    """Each draw deals the lengths to other requests. Unused slots hold NaN, and unused table entries garbage."""
+
+    lengths: Sequence[int]
+    s_q: int = 1
+    heads: int = 16
+    kv_heads: int = 1
+    head_dim: int = 576
+    page_size: int = 64
+    causal: bool = True
+    scale: float | None = None
+    scores: Scores = "plain"
+    strides: Strides = "contiguous"
+    dtype: torch.dtype = torch.bfloat16
+    batch_invariant: bool = False
+    unused_pages: int = 1  # they come first
+
+    def build(self, kernel: ModuleType) -> Problem:
+        batch = len(self.lengths)
+        lengths = torch.tensor(self.lengths, dtype=torch.int32)[torch.randperm(batch)]
+        q = torch.randn(batch, self.s_q, self.heads, self.head_dim, dtype=self.dtype).div_(10)
+        shape_scores(q, self.scores, self.scale or self.head_dim**-0.5)
+        cache, table = self._cache(lengths)
+        return dense_problem(
+            kernel,
+            fast=self.strides != "unaligned",
+            q=with_strides(q, self.strides),
+            k_cache=with_strides(cache, self.strides),
+            block_table=with_strides(table, self.strides),
+            cache_seqlens=lengths,
+            softmax_scale=self.scale,
+            causal=self.causal,
+            batch_invariant=self.batch_invariant,
+        )
+
+    def _cache(self, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        longest = max(self.lengths, default=0)
+        page_starts = torch.arange(0, longest + self.page_size, self.page_size)
+        needed = page_starts < lengths[:, None]
+        count = int(needed.sum())
+        table = torch.full(needed.shape, _GARBAGE_PAGE, dtype=torch.int32)
+        table[needed] = pages = torch.randperm(count, dtype=torch.int32) + self.unused_pages
+
+        request, column = needed.nonzero()[pages.argsort()].T
+        positions = (page_starts[column, None] + torch.arange(self.page_size))[..., None]
+        cache = torch.empty(self.unused_pages + count, self.page_size, self.kv_heads, self.head_dim, dtype=self.dtype)
+        cache[: self.unused_pages] = math.nan
+        keys = cache[self.unused_pages :].normal_(std=0.1)
+        if self.scores == "rising":
+            keys[..., -1] = 0.05 + 0.3 * positions / longest
+        keys.masked_fill_((positions >= lengths[request, None, None])[..., None], math.nan)
+        return cache, table
