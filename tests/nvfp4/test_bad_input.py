@@ -26,6 +26,8 @@ FAULTS = [
     (MM, {"out_dtype": torch.float32}, "out_dtype must be.*got torch.float32"),
     (MM, {"out": torch.empty(5, 32, dtype=torch.float16)}, "out must be torch.bfloat16, got torch.float16"),
     (MM, {"out": torch.empty(5, 31, dtype=torch.bfloat16)}, r"out must have shape \[5, 32\], got \[5, 31\]"),
+    (MM, {"b_descale": torch.Tensor.contiguous}, r"b_descale of shape \[4, 128\] is a transposed copy"),
+    (MM, {"b_descale": lambda s: s.T[None].mT}, r"b_descale must be contiguous"),
     (MM, {"block_size": 32}, "block_size must be 16, got 32"),
     (MM, {"use_nvfp4": False}, "use_nvfp4 must be True, got False"),
     (MM, {"backend": "trtllm"}, "backend must be.*got 'trtllm': its shuffled"),
@@ -40,6 +42,10 @@ FAULTS = [
     (QUANTIZE, {"a": lambda a: a.T.contiguous().T}, "a, which is column-major, must have a multiple of 16.*got 5"),
     (QUANTIZE, {"a": torch.Tensor.int}, "a must be.*got torch.int32"),
     (QUANTIZE, {"a_global_sf": torch.ones(4)}, r"a_global_sf must have 1 or 5 elements, got shape \[4\]"),
+    (Linear(1, 1, 4096), {"x": lambda x: x[:, :2048], "codes": lambda c: c[:, :1024]}, r"got shape \[128, 256\]"),
+    (LINEAR, {"input_global_scale": 0}, "input_global_scale must be positive, got 0"),
+    (QUANTIZE, {"a_global_sf": float("nan")}, "a_global_sf must be positive, got nan"),
+    (DECODE, {"is_sf_swizzled_layout": False}, r"\[5, 4\] scales in layout_linear, got shape \[128, 4\]"),
     (QUANTIZE, {"sfLayout": 3}, "sfLayout must be.*got 3"),
     (QUANTIZE, {"do_shuffle": True}, "do_shuffle must be False, got True"),
     (QUANTIZE, {"sf_vec_size": 32}, "sf_vec_size must be 16, got 32"),
@@ -62,6 +68,19 @@ def test_refused(nvfp4, draw, case, changes, message):
     with watching_launches(launched.append), pytest.raises(ValueError, match=message):
         problem.call(nvfp4, **changed)
     assert not launched
+
+
+def test_out_with_overlapping_rows(nvfp4, draw, device):
+    with pytest.raises(ValueError, match=r"out must not have overlapping rows, got strides \(0, 1\)"):
+        draw(MM).call(nvfp4, out=torch.empty(1, 32, dtype=torch.bfloat16, device=device).expand(5, 32))
+
+
+def test_overwriting_a_saved_tensor_is_noticed(nvfp4, draw, device):
+    out = torch.zeros(5, 32, dtype=torch.bfloat16, device=device)
+    loss = (torch.ones_like(out, requires_grad=True) * out).sum()
+    draw(MM).call(nvfp4, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_not_a_tensor(nvfp4, draw):

@@ -103,6 +103,8 @@ def test_fused_layers_keep_their_own_global_scales(nvfp4, device):
         ({"q.input_scale": torch.ones(2)}, r"q.input_scale.*one element.*\[2\]"),
         ({"q.bias": torch.ones(2)}, r"q.bias.*\[20\], got \[2\]"),
         ({"q.pre_quant_scale": torch.ones(DEPTH)}, "q.pre_quant_scale"),
+        ({"q.weight_g_idx": torch.arange(DEPTH)}, "q.weight_g_idx"),
+        ({"q.input_scale": torch.zeros(())}, "q.input_scale must be positive and finite, got 0.0"),
     ],
 )
 def test_bad_checkpoints(nvfp4, changes, message):
@@ -130,6 +132,11 @@ def test_autocast_chooses_the_precision(nvfp4, dense, device):
     with torch.autocast(device, torch.float16):
         out = layer(x.float())
     assert torch.equal(out, layer(x))
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+def test_a_bias_stays_frozen_or_trainable(nvfp4, dense, trainable):
+    assert nvfp4.NVFP4Linear.from_linear(dense[0].requires_grad_(trainable)).bias.requires_grad == trainable
 
 
 def test_a_layer_of_zeros(nvfp4, dense):

@@ -84,6 +84,7 @@ FORMS = {
     "scalar alpha": lambda x: {"alpha": x["alpha"][0]},
     "host alpha": lambda x: {"alpha": x["alpha"].cpu().double()},
     "number alpha": lambda x: {"alpha": x["alpha"].item()},
+    "numpy alpha": lambda x: {"alpha": x["alpha"].cpu().numpy()[0]},
     "hints": lambda x: {"backend": "cutlass", "enable_pdl": False, "skip_check": True},
 }
 

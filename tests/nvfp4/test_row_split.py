@@ -149,6 +149,8 @@ def test_compiled_calls_stay_whole(nvfp4, draw, compile_whole, monkeypatch, give
 def test_bad_arguments(nvfp4, monkeypatch):
     with pytest.raises(TypeError, match="skip_check"):
         nvfp4._mm_fp4(*placeholders(5), None, skip_check=True)
+    with pytest.raises(TypeError, match="a must be a tensor, got list"):
+        nvfp4._mm_fp4([1], *placeholders(5)[1:], None)
     with pytest.raises(ValueError, match=r"parts.*got 0"):
         nvfp4._mm_fp4_chunked(*placeholders(300), *OPTIONS, 0)
     with pytest.raises(ValueError, match=r"a_scale.*got \[1536\]"):

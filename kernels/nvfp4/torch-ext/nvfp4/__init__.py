@@ -2,7 +2,7 @@
 
 from . import reference, row_split
 from ._ops import ops
-from .dequantization import block_scale_interleave, e2m1_and_ufp8sf_scale_to_float
+from .dequantization import block_scale_interleave, e2m1_and_ufp8sf_scale_to_float, nvfp4_block_scale_interleave
 from .layouts import SfLayout
 from .linear import linear_fp4
 from .matmul import mm_fp4
@@ -23,6 +23,7 @@ __all__ = [
     "fp4_quantize",
     "linear_fp4",
     "mm_fp4",
+    "nvfp4_block_scale_interleave",
     "nvfp4_quantize",
     "ops",
     "reference",

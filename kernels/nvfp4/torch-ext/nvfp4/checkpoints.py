@@ -1,5 +1,6 @@
 """Reading one linear layer of a ModelOpt or compressed-tensors checkpoint. This needs no GPU."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ class _Format(NamedTuple):
 
 _MODELOPT = _Format("weight", "weight_scale_2", "input_scale", holds_reciprocals=True)
 _COMPRESSED_TENSORS = _Format("weight_packed", "weight_global_scale", "input_global_scale", holds_reciprocals=False)
+_UNSUPPORTED = {"pre_quant_scale": "AWQ's scaling of the inputs", "weight_g_idx": "reordering the inputs"}
 
 
 class Layer(NamedTuple):
@@ -32,14 +34,22 @@ class Layer(NamedTuple):
     input_global_scale: Tensor | None
 
 
+def _read_global_scale(tensors: Mapping[str, Tensor], key: str, device: torch.device) -> Tensor:
+    scale = checked_factors(key, tensors[key], device)
+    if not 0 < scale.item() < math.inf:
+        raise ValueError(f"{key} must be positive and finite, got {scale.item()}")
+    return scale
+
+
 def read_layer(tensors: Mapping[str, Tensor], name: str, weight_only: bool) -> Layer:
     prefix = name and f"{name}."
     format_ = _COMPRESSED_TENSORS if prefix + _COMPRESSED_TENSORS.codes in tensors else _MODELOPT
     keys = [prefix + key for key in (format_.codes, "weight_scale", format_.weight_global)]
     if missing := [key for key in keys if key not in tensors]:
         raise ValueError(f"tensors hold no NVFP4 layer {name!r} of ModelOpt or compressed-tensors: missing {missing}")
-    if prefix + "pre_quant_scale" in tensors:
-        raise ValueError(f"tensors hold {prefix}pre_quant_scale, but AWQ's scaling of the inputs is not supported")
+    for key, feature in _UNSUPPORTED.items():
+        if prefix + key in tensors:
+            raise ValueError(f"tensors hold {prefix}{key}, but {feature} is not supported")
     codes_key, scales_key, global_key = keys
     codes, scales = checked_codes(codes_key, tensors[codes_key], ("N", "K / 2")), tensors[scales_key]
     columns, depth, device = codes.shape[0], 2 * codes.shape[1], codes.device
@@ -50,10 +60,10 @@ def read_layer(tensors: Mapping[str, Tensor], name: str, weight_only: bool) -> L
     if bias is not None:
         check_strided(prefix + "bias", bias, (columns,), (torch.bfloat16, torch.float16, torch.float32), device)
 
-    product, input_global_scale = checked_factors(global_key, tensors[global_key], device), None
+    product, input_global_scale = _read_global_scale(tensors, global_key, device), None
     input_key = prefix + format_.input_global
     if input_key in tensors and not weight_only:
-        stored = checked_factors(input_key, tensors[input_key], device)
+        stored = _read_global_scale(tensors, input_key, device)
         product = product * stored
         input_global_scale = 1 / stored if format_.holds_reciprocals else stored
     alpha = product if format_.holds_reciprocals else 1 / product

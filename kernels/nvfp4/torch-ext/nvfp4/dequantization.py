@@ -57,6 +57,9 @@ def block_scale_interleave(unswizzled_sf: Tensor) -> Tensor:
     return ops.interleave.default(linear if linear.dim() == 3 else linear[None])
 
 
+nvfp4_block_scale_interleave = block_scale_interleave  # FlashInfer has both names
+
+
 torch.library.define(
     add_op_namespace_prefix("dequantize"),
     "(Tensor codes, Tensor scales, int layout, Tensor? factors, ScalarType dtype) -> Tensor",

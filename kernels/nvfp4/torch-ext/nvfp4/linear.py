@@ -15,6 +15,7 @@ from .operands import (
     check_dtype,
     checked_codes,
     checked_factors,
+    checked_global_scale,
     checked_scales,
     with_adjacent_columns,
 )
@@ -60,7 +61,7 @@ def linear_fp4(
     if alpha is not None:
         alpha = checked_factors("alpha", alpha, device, columns)
     if input_global_scale is not None:
-        input_global_scale = checked_factors("input_global_scale", input_global_scale, device)
+        input_global_scale = checked_global_scale("input_global_scale", input_global_scale, device)
     if x.dim() == 2:
         return ops.linear.default(x, codes, scales, alpha, bias, input_global_scale)
     out = ops.linear.default(x[None].flatten(0, -2), codes, scales, alpha, bias, input_global_scale)

@@ -62,12 +62,16 @@ def mm_fp4(
     columns, layout = b.shape[1], int(SfLayout.layout_8x4 if use_8x4_sf_layout else SfLayout.layout_128x4)
     a_scales = checked_scales("a_descale", a_descale, rows, 2 * pairs, layout, device)
     b_scales = checked_scales("b_descale", b_descale, columns, 2 * pairs, SfLayout.layout_128x4, device)
+    alpha = None if alpha is None else checked_factors("alpha", alpha, device)
     if out is None:
         out = a.new_empty((rows, columns), dtype=out_dtype)
     else:
         check_dtype("out", out, (out_dtype,))
         check_tensor("out", out, (rows, columns), (out_dtype,), device)
-    alpha = None if alpha is None else checked_factors("alpha", alpha, device)
+        if rows > 1 and out.stride(0) < columns:
+            raise ValueError(f"out must not have overlapping rows, got strides {out.stride()}")
+        if not torch.compiler.is_compiling():
+            torch.autograd.graph.increment_version(out)  # so that autograd notices if it had saved this tensor
     ops.multiply.default(a, a_scales, layout, b.T, b_scales, alpha, out)
     return out
 

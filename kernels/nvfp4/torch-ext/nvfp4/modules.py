@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from . import checkpoints
 from .layouts import BLOCK, SfLayout, scale_shape
 from .linear import linear_fp4
-from .operands import check_depth, checked_factors
+from .operands import check_depth, checked_global_scale
 from .quantization import nvfp4_quantize
 
 _LARGEST_VALUE = 6 * 448
@@ -74,7 +74,7 @@ class NVFP4Linear(nn.Module):
         largest = weight.abs().max().float()
         product = global_scale = torch.where(largest > 0, _LARGEST_VALUE / largest, 1)
         if input_global_scale is not None:
-            input_global_scale = checked_factors("input_global_scale", input_global_scale, weight.device)
+            input_global_scale = checked_global_scale("input_global_scale", input_global_scale, weight.device)
             product = global_scale * input_global_scale
         codes, scales = nvfp4_quantize(weight, global_scale)
         return cls._holding(codes, scales, 1 / product, linear.bias, input_global_scale)
@@ -89,7 +89,7 @@ class NVFP4Linear(nn.Module):
         if input_global_scale is not None:
             layer.input_global_scale_bits = input_global_scale.clone().view(torch.int32)
         if bias is not None:
-            layer.bias = nn.Parameter(bias.detach().clone())
+            layer.bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
         return layer
 
     def forward(self, x: Tensor) -> Tensor:

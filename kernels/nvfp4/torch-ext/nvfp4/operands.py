@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._runtime import check_strided
+from ._runtime import check_number, check_strided
 from .layouts import BLOCK, SfLayout, scale_shape
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -54,27 +54,41 @@ def checked_scales(name: str, scales: Tensor, rows: int, depth: int, layout: int
     check_dtype(name, scales, SCALE_DTYPES)
     if scales.device != device:
         raise ValueError(f"{name} must be on {device}, got {scales.device}")
-    padded_rows, width = scale_shape(rows, depth // BLOCK, layout)
-    fits = scales.numel() >= padded_rows * width
-    if scales.dim() == 2 and scales.numel() != padded_rows * width:
-        fits = fits and width in scales.shape
-    if not fits:
-        wanted = f"[{padded_rows}, {width}] scales in {SfLayout(layout).name}"
-        raise ValueError(f"{name} must hold {wanted}, got shape {list(scales.shape)}")
+    given, is_tiled = list(scales.shape), layout != SfLayout.layout_linear
     scales = as_bytes(scales)
-    if scales.dim() == 2 and not scales.is_contiguous() and layout != SfLayout.layout_linear:
-        if not scales.T.is_contiguous():
+    if is_tiled and not scales.is_contiguous():
+        if scales.dim() != 2 or not scales.T.is_contiguous():
             raise ValueError(f"{name} must be contiguous, or the transpose of that, got strides {scales.stride()}")
         scales = scales.T
+    padded_rows, width = scale_shape(rows, depth // BLOCK, layout)
+    fits = scales.numel() == padded_rows * width
+    if is_tiled and scales.numel() > padded_rows * width:
+        fits = scales.dim() == 1 or scales.shape[-1] == width
+    if not fits:
+        raise ValueError(
+            f"{name} must hold [{padded_rows}, {width}] scales in {SfLayout(layout).name}, got shape {given}"
+        )
+    if scales.dim() == 2 and scales.shape[1] == padded_rows != width == scales.shape[0] and scales.numel():
+        raise ValueError(f"{name} of shape {given} is a transposed copy, which scrambles the scales; pass the view")
     return scales.contiguous().view(-1)
 
 
 def checked_factors(name: str, factors: Tensor | float, device: torch.device, count: int = 1) -> Tensor:
     """A global scale or an alpha, as flat float32 on the device: one element, or `count`."""
-    if isinstance(factors, (int, float)):
-        return torch.full((1,), factors, dtype=torch.float32, device=device)
+    if not isinstance(factors, Tensor):
+        check_number(name, factors)
+        return torch.full((1,), float(factors), dtype=torch.float32, device=device)
     check_dtype(name, factors, FLOATS)
     if factors.numel() != 1 and factors.numel() != count:
         wanted = "one element" if count == 1 else f"1 or {count} elements"
         raise ValueError(f"{name} must have {wanted}, got shape {list(factors.shape)}")
     return factors.detach().to(device, torch.float32).reshape(-1)
+
+
+def checked_global_scale(name: str, scale: Tensor | float, device: torch.device, count: int = 1) -> Tensor:
+    """A tensor's values are trusted, since reading them would wait for the device."""
+    if not isinstance(scale, Tensor):
+        check_number(name, scale)
+        if not scale > 0:
+            raise ValueError(f"{name} must be positive, got {scale}")
+    return checked_factors(name, scale, device, count)

@@ -12,7 +12,7 @@ from .operands import (
     check_depth,
     check_dtype,
     check_option,
-    checked_factors,
+    checked_global_scale,
     with_adjacent_columns,
 )
 from .shared import quantizer
@@ -36,7 +36,7 @@ def nvfp4_quantize(
 
     Args:
         a: [..., K]. A column-major matrix is quantised as its transpose, and the results are transposed back.
-        a_global_sf: the global scale, usually `2688 / a.abs().max()`: one element, or one for each row.
+        a_global_sf: the global scale, usually `2688 / a.float().abs().max()`: one element, or one for each row.
         sfLayout: how the scales are arranged.
         per_token_activation: give each row the global scale `1 / (its largest magnitude * a_global_sf)`, where
             `a_global_sf` is usually 1 / 2688. The denominators are returned as a third result, float32 [rows].
@@ -84,7 +84,7 @@ def _quantize(
     x = x.detach().mT if column_major else x.detach()
     check_depth(f"{name}, which is column-major," if column_major else name, x.shape[-1])
     rows = (x.view(torch.uint8) if x.dtype == torch.float8_e4m3fn else x).unsqueeze(0).flatten(0, -2)
-    factors = checked_factors(scale_name, global_scale, x.device, 1 if per_token else rows.shape[0])
+    factors = checked_global_scale(scale_name, global_scale, x.device, 1 if per_token else rows.shape[0])
     if per_token:
         factors, inverted = ops.scale_rows.default(rows, factors), True
     codes, scales = ops.quantize.default(rows, factors, bool(inverted), layout)

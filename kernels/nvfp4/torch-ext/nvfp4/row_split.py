@@ -43,6 +43,16 @@ def _policy() -> str:
     return policy
 
 
+def _checked_for_op(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, alpha: Tensor | float | None
+) -> Tensor | None:
+    """The op takes only tensors, and checks the rest itself. Returns `alpha` as one."""
+    for name, operand in ("a", a), ("b", b), ("a_scale", a_scale), ("b_scale", b_scale):
+        if not isinstance(operand, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(operand).__name__}")
+    return alpha if alpha is None or isinstance(alpha, Tensor) else checked_factors("alpha", alpha, a.device)
+
+
 def _mm_fp4(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, alpha: Tensor | float | None, out_dtype: torch.dtype,
     out: Tensor | None, **kwargs: Any,
@@ -51,8 +61,7 @@ def _mm_fp4(
     if unknown := [name for name in kwargs if name not in _DEFAULT_OPTIONS]:
         raise TypeError(f"_mm_fp4 got unexpected keyword arguments {unknown}")
     options = {**_DEFAULT_OPTIONS, **kwargs}
-    if alpha is not None and not isinstance(alpha, Tensor):
-        alpha = checked_factors("alpha", alpha, a.device)
+    alpha = _checked_for_op(a, b, a_scale, b_scale, alpha)
     _register_ops_once()
     may_split = out is None and options["backend"] == "cudnn" and not torch.compiler.is_compiling()
     if may_split and a.shape[0] >= _LEAST_SPLIT_ROWS and _policy() != "off":
@@ -72,6 +81,7 @@ def _mm_fp4_chunked(
     block_size: int, use_8x4_sf_layout: bool, backend: str, use_nvfp4: bool, parts: int,
 ) -> Tensor:  # fmt: skip
     """The products of `_mm_fp4_row_chunks`, concatenated."""
+    alpha = _checked_for_op(a, b, a_scale, b_scale, alpha)
     chunks = [] if parts == 1 else _mm_fp4_row_chunks(a, a_scale, parts)
     options = (out_dtype, None, block_size, use_8x4_sf_layout, backend, use_nvfp4)
     if len(chunks) <= 1:
