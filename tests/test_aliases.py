@@ -72,6 +72,15 @@ def test_code_written_for_the_upstreams_runs(device):
     assert fused_topk_mask(torch.tensor([[[[1.0, 3, 2]]]], device=device), 2).tolist() == [[[[False, True, True]]]]
 
 
+def test_a_stand_ins_modules_are_its_attributes(load_kernel):
+    dropin.install()
+    import fastvideo_kernel
+
+    assert fastvideo_kernel.triton_kernels.fused_compress_topk.fused_block_mean is load_kernel("vsa").fused_block_mean
+    with pytest.raises(AttributeError, match=r"stand-in.*'sliding_tile_attention'"):
+        _ = fastvideo_kernel.sliding_tile_attention
+
+
 def test_a_submodule_does_not_hide_the_function_of_its_name():
     dropin.install()
     from fastvideo_kernel.block_sparse_attn import block_sparse_attn

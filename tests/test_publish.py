@@ -59,8 +59,9 @@ def test_dry_run_lists_exactly_what_is_then_published(hub, publish):
     assert [line.partition("@v1")[0] for line in listing if not line.startswith(" ")] == REPOS
     published = [path for repo in REPOS for path in hub.files(repo, "v1") if path != ".gitattributes"]
     assert [line.strip() for line in listing if line.startswith(" ")] == published
-    commits = [path for _, path in hub.requests if path.endswith("/commit/v1")]
-    assert commits == [f"/api/kernels/{repo}/commit/v1" for repo in REPOS]
+    commits = [path for _, path in hub.requests if path.endswith("/branch/v1")]
+    assert commits == [f"/api/kernels/{repo}/branch/v1" for repo in REPOS]
+    assert all(set(branches) == {"main", "v1"} for branches in hub.branches.values())
     assert hub.private == set(REPOS)
     for repo in REPOS:
         files = hub.files(repo, "v1")
@@ -112,7 +113,16 @@ def test_an_interrupted_upload_leaves_the_previous_version_and_a_second_try_fini
     assert all(hub.files(repo, "v1") == current[repo] | {"NOTICE": b"theirs"} for repo in REPOS)
 
 
-@pytest.mark.parametrize(("arguments", "message"), [({"namespace": "a/b"}, "got 'a/b'"), ({"token": "hf_no"}, "401")])
+def test_an_interrupted_first_upload_leaves_no_empty_version_and_private_is_not_ignored(hub, publish):
+    hub.interrupted = {f"/api/kernels/{REPOS[0]}/commit/preparing-v1"}
+    assert publish().returncode != 0
+    hub.interrupted = set()
+    assert "exists and is public" in publish("--private").stderr
+    assert list(hub.branches) == REPOS[:1] and "v1" not in hub.branches[REPOS[0]]
+    assert publish().returncode == 0 and set(hub.branches[REPOS[0]]) == {"main", "v1"}
+
+
+@pytest.mark.parametrize(("arguments", "message"), [({"namespace": "a--b"}, "got 'a--b'"), ({"token": "hf_no"}, "401")])
 def test_refusals_are_explained(hub, publish, arguments, message):
     process = publish(**arguments)
     assert process.returncode != 0 and message in process.stderr and "Traceback" not in process.stderr

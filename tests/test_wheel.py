@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.host
 
 LOAD_AND_RUN = """
 import os, torch
-os.environ["TRITON_INTERPRET"] = "1"
+os.environ["TRITON_INTERPRET"] = "true"
 import dropin
 dropin.install()
 import flashinfer
@@ -46,8 +47,11 @@ def test_an_installed_wheel_works_in_an_empty_folder(tmp_path):
 
     package, kernel, product = run("-c", LOAD_AND_RUN).split()
     assert package.startswith(str(site)) and kernel.startswith(str(home)) and product == "576.0"
+    # A second run repairs the build, and rewrites nothing else.
+    written = os.stat(kernel).st_mtime_ns
+    Path(kernel).with_name("matmul.py").write_text("damaged")
     assert run("-c", LOAD_AND_RUN).split()[1] == kernel
-    assert len(list(home.glob("**/builds/nvfp4/*"))) == 1
+    assert os.stat(kernel).st_mtime_ns == written and len(list(home.glob("**/builds/nvfp4/*"))) == 1
 
     assert "acme/dropin-suite@v1" in run(site / "bin/dropin", "publish", "--namespace", "acme", "--dry-run")
     assert list(folder.iterdir()) == []

@@ -66,7 +66,14 @@ class Hub:
             return {"branches": branches, "tags": [], "converts": []}, ""
         elif match := re.fullmatch(r"/api/kernels/([^/]+/[^/]+)/tree/([^/]+)/?(.*)", path):
             return _tree(self.files(match[1], match[2]), match[3], "recursive=true" in query.lower()), ""
+        elif match := re.fullmatch(r"/api/kernels/([^/]+/[^/]+)", path):
+            return {"id": match[1], "private": match[1] in self.private}, ""
         raise Refusal(404, "EntryNotFound")
+
+    def delete(self, path, _):
+        repo, branch = re.fullmatch(r"/api/kernels/([^/]+/[^/]+)/branch/([^/]+)", path).groups()
+        del self.branches[repo][branch]
+        return {}
 
     def post(self, path, body):
         if path == "/api/validate-yaml":
@@ -84,7 +91,7 @@ class Hub:
         if action == "branch":
             if branch in self.branches[repo]:
                 raise Refusal(409, "BranchExists")
-            self.branches[repo][branch] = self.branches[repo]["main"]
+            self.branches[repo][branch] = self._commit_of(repo, json.loads(body).get("startingPoint", "main"))
             return {}
         files = dict(self.files(repo, branch))
         if action == "preupload":
@@ -123,11 +130,11 @@ def stand_in_hub():
             path, status, headers = unquote(url.path), 200, {}
             hub.requests.append((self.command, path))
             try:
-                if self.command == "POST":
-                    request = self.rfile.read(int(self.headers["Content-Length"]))
+                if self.command in ("POST", "DELETE"):
+                    request = self.rfile.read(int(self.headers.get("Content-Length", 0)))
                     if self.headers["Authorization"] != f"Bearer {TOKEN}":
                         raise Refusal(401, "Unauthorized")
-                    answer = hub.post(path, request)
+                    answer = getattr(hub, self.command.lower())(path, request)
                 else:
                     answer, headers["X-Repo-Commit"] = hub.get(path, url.query)
             except Refusal as refusal:
@@ -141,7 +148,7 @@ def stand_in_hub():
             if self.command != "HEAD":
                 self.wfile.write(body)
 
-        do_GET = do_HEAD = do_POST = respond
+        do_GET = do_HEAD = do_POST = do_DELETE = respond
 
         def log_message(self, *_):
             """Requests are recorded instead."""

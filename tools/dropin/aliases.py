@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -49,11 +50,20 @@ def _overlay(module: ModuleType, path: str) -> None:
         vars(module).setdefault(name, getattr(kernel, name))
 
 
+def _import_child(path: str, name: str) -> ModuleType:
+    """An upstream's package imports its modules, so its users reach them as attributes."""
+    child = f"{path}.{name}"
+    if not any(f"{other}.".startswith(f"{child}.") for other in _FINDER.paths):
+        raise AttributeError(f"module {path!r}, a stand-in made by dropin.install(), has no attribute {name!r}")
+    return import_module(child)
+
+
 class _StandIn(Loader):
     """For a module that is not installed."""
 
     def exec_module(self, module: ModuleType) -> None:
         path = module.__name__
+        vars(module)["__getattr__"] = partial(_import_child, path)
         if path not in _FINDER.paths:
             return
         alias = ALIASES[path]

@@ -24,6 +24,19 @@ def add_op_namespace_prefix(op_name: str) -> str:
 
 def build(kernel: Kernel, destination: Path) -> list[Path]:
     """Write one variant per backend under `destination`. A refused tree leaves earlier builds as they were."""
+    variants = []
+    for name, files in variants_of(kernel).items():
+        variant = destination / name
+        shutil.rmtree(variant, ignore_errors=True)
+        for path, content in files.items():
+            (variant / path).parent.mkdir(parents=True, exist_ok=True)
+            (variant / path).write_bytes(content)
+        variants.append(variant)
+    return variants
+
+
+def variants_of(kernel: Kernel) -> dict[str, dict[str, bytes]]:
+    """Each variant's files, by their paths."""
     if faults := list(violations(kernel)):
         raise SourceError("\n".join(faults))
     extensions = kernel.manifest["torch-noarch"].get("pyext", ["py", "pyi"])
@@ -32,15 +45,7 @@ def build(kernel: Kernel, destination: Path) -> list[Path]:
         for path in sorted(kernel.package.rglob("*"))
         if path.is_file() and path.suffix.removeprefix(".") in extensions
     }
-    variants = []
-    for backend in kernel.general["backends"]:
-        variant = destination / f"torch-{backend}"
-        shutil.rmtree(variant, ignore_errors=True)
-        for name, content in _variant_files(kernel, backend, sources).items():
-            (variant / name).parent.mkdir(parents=True, exist_ok=True)
-            (variant / name).write_bytes(content)
-        variants.append(variant)
-    return variants
+    return {f"torch-{backend}": _variant_files(kernel, backend, sources) for backend in kernel.general["backends"]}
 
 
 def _variant_files(kernel: Kernel, backend: str, sources: dict[str, bytes]) -> dict[str, bytes]:

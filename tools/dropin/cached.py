@@ -2,12 +2,11 @@
 
 import functools
 import json
-import os
-import tempfile
+import uuid
 from pathlib import Path
 from types import ModuleType
 
-from .build import build
+from .build import variants_of
 from .project import ROOT, Kernel, kernel_names
 
 
@@ -17,24 +16,28 @@ def load(name: str) -> ModuleType:
     if name not in kernel_names():
         raise ValueError(f"name must be one of {', '.join(kernel_names())}, got {name!r}")
     # Imported late, so that `import dropin` stays quick.
+    import triton
     from huggingface_hub import cached_assets_path
     from kernels import get_local_kernel
 
     from .loading import variant_name
 
-    if os.environ.get("TRITON_INTERPRET") == "1":
+    if triton.knobs.runtime.interpret:
         from .interpreter import repair
 
         repair()
+    files = variants_of(Kernel.open(ROOT / "kernels" / name))[variant_name()]
     builds = cached_assets_path("dropin-kernels", "builds", name)
-    with tempfile.TemporaryDirectory(dir=builds) as staging:
-        build(Kernel.open(ROOT / "kernels" / name), Path(staging))
-        fresh = Path(staging, variant_name())
-        kept = builds / json.loads((fresh / "metadata.json").read_text(encoding="utf-8"))["id"]
-        try:
-            fresh.rename(kept)
-        except OSError:
-            # The id follows the content, so an earlier run or another rank has put the same files there.
-            if not kept.is_dir():
-                raise
+    kept = builds / json.loads(files["metadata.json"])["id"]
+    for path, content in files.items():
+        if not (kept / path).is_file() or (kept / path).read_bytes() != content:
+            _write_whole(kept / path, content, builds)
     return get_local_kernel(kept)
+
+
+def _write_whole(path: Path, content: bytes, staging: Path) -> None:
+    """Other ranks may be writing and loading the same build, and the loader refuses one with a stray file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = staging / uuid.uuid4().hex
+    temporary.write_bytes(content)
+    temporary.replace(path)

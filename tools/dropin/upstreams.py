@@ -48,7 +48,13 @@ _CONVOLUTION_CONSTANTS = (
     *("SconvDecodeMetadata", "SconvExtendMetadata", "SconvMetadataOut"),
 )
 _CACHE_WRITERS = ("fused_draft_extend_sconv_cache", "fused_gather_scatter_to_sconv_cache")
-_QUANTIZERS = ("block_scale_interleave", "e2m1_and_ufp8sf_scale_to_float", "fp4_quantize", "nvfp4_quantize")
+_QUANTIZERS = (
+    "block_scale_interleave",
+    "nvfp4_block_scale_interleave",
+    "e2m1_and_ufp8sf_scale_to_float",
+    "fp4_quantize",
+    "nvfp4_quantize",
+)
 _ROW_SPLIT = ("_mm_fp4", "_mm_fp4_chunked", "_mm_fp4_row_chunks", "_mm_fp4_row_split")
 
 ALIASES = {
