@@ -9,8 +9,7 @@ from functools import partial
 
 import torch
 
-from dropin.problem import Problem
-from dropin.suites.flash_mla.cases import Decode, Dequantize, Prefill, Quantize, Scope
+from dropin.suites.flash_mla.cases import Append, Decode, Dequantize, Prefill, Quantize, Scope
 from dropin.suites.flash_mla.dense import Dense
 from dropin.suites.flash_mla.varlen import Varlen
 
@@ -97,6 +96,7 @@ PARITY = {
     "decode-unaligned": Decode(2, 2, 3, 576, Scope(70, 53, misalignment=1), strides="unaligned", scales="mixed"),
     "decode-unaligned-extra": Decode(2, 1, 3, 512, Scope(70), Scope(70, 61, misalignment=8)),
     **{f"quantize-d{d}": Quantize(3, 53, d, strides="strided") for d in DIMS},
+    "append": Append(),
     **{f"dequantize-d{d}": Dequantize(3, 53, d) for d in DIMS},
     **{f"dequantize-unaligned-d{d}": Dequantize(3, 2, d, misalignment=1) for d in DIMS},
 }
@@ -228,7 +228,20 @@ REPLAYED = [
     "dequantize-d576",
 ]
 
-TRACED = ["prefill-ragged-split", "decode-extra-ragged-d512", "decode-float8-cache", "quantize-d512", "dequantize-d576"]
+TRACED = [
+    *("prefill-ragged-split", "prefill-dq", "decode-extra-ragged-d512", "decode-float8-cache", "dense-not-causal"),
+    *("varlen-qkvpacked-fp16", "quantize-d512", "dequantize-d576", "append"),
+]
+
+BATCHED = {
+    "prefill": lambda batch: trained(batch, 16, 512, 512, s_kv=9),
+    "sparse": lambda batch: Decode(batch, 1, 16, 576, Scope(512, tokens=64)),
+    "dense": lambda batch: Dense([2] * batch, page_size=2),
+    "varlen": lambda batch: Varlen([(1, 1)] * batch, dims=WIDE),
+    "quantize": lambda batch: Quantize(batch, 1, 512),
+    "dequantize": lambda batch: Dequantize(batch, 1, 576),
+    "append": Append,
+}
 
 WIDE_VARLEN = Varlen([(2, 2)], dims=WIDE)
 
@@ -249,10 +262,8 @@ def compiled_calls(kernel, path):
         Decode(2, 2, 64, 512, Scope(128, 256), ragged(512, 2)),
     ]
     cases += [Dense([999], 2, 64), trained(1, 128, 576, 2048), WIDE_VARLEN]
-    cases += [Decode(2, 1, 16, 576, Scope(64, misalignment=1)), Quantize(1, 2, 512), Dequantize(1, 2, 576)]
-    k, slots = torch.zeros(1, 1, 576, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int64)
-    append = {"k_cache": kernel.allocate_k_cache(1, 2, 576), "k": k, "slots": slots}
-    return [case.build(kernel) for case in cases] + [Problem("append_k_cache", append, {}, fast=False)]
+    cases += [Decode(2, 1, 16, 576, Scope(64, misalignment=1)), Quantize(1, 2, 512), Dequantize(1, 2, 576), Append(1)]
+    return [case.build(kernel) for case in cases]
 
 
 def check_binary(binary):

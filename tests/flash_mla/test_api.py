@@ -11,7 +11,7 @@ from dropin.parity import bits
 from dropin.paths import recording_paths, taking
 from dropin.problem import Problem, judge, make_problem
 from dropin.project import ROOT
-from dropin.suites.flash_mla.cases import Decode, Dequantize, Prefill, Quantize, Scope
+from dropin.suites.flash_mla.cases import Append, Decode, Dequantize, Prefill, Quantize, Scope
 from dropin.suites.flash_mla.dense import Dense
 from dropin.suites.flash_mla.varlen import Varlen
 
@@ -22,12 +22,6 @@ DENSE = Dense([70, 5], s_q=2, heads=4, kv_heads=2, scale=0.1)
 VARLEN = Varlen([(3, 5), (2, 2)], heads=2, scale=0.1, gradients=False)
 KV_PACKED = Varlen([(3, 5)], packing="kvpacked", gradients=False)
 QKV_PACKED = Varlen([(3, 3)], packing="qkvpacked", gradients=False)
-
-
-class Append:
-    def build(self, kernel):
-        k, slots = torch.ones(2, 1, 512, dtype=torch.bfloat16), torch.tensor([6, 1])
-        return Problem("append_k_cache", {"k_cache": kernel.allocate_k_cache(2, 4, 512), "k": k, "slots": slots}, {})
 
 
 class Allocate:
@@ -166,13 +160,6 @@ def test_compiles_with_dynamic_sizes(mla, make, compile_whole, cases):
         judge(mla, problem, problem.call_function(compiled))
 
 
-def test_append_compiles_to_one_graph(mla, make, compile_whole):
-    problem, expected = make(Append()), make(Append())
-    compile_whole(mla.append_k_cache)(**problem.arguments)
-    mla.reference.append_k_cache(**expected.arguments)
-    assert torch.equal(problem.arguments["k_cache"], expected.arguments["k_cache"])
-
-
 @pytest.mark.parametrize(
     ("case", "shapes"),
     [
@@ -276,10 +263,10 @@ def elsewhere(tensor):
         (QKV_PACKED, "head_dim_qk", lambda _: 192, ValueError, "head_dim_qk must cut qkv's 384 channels .* got 192"),
         (QKV_PACKED, "head_dim_qk", lambda _: 128.0, TypeError, "head_dim_qk must be an integer, got 128.0"),
         (QKV_PACKED, "cu_seqlens", lambda n: n.long(), TypeError, "cu_seqlens must be torch.int32, got torch.int64"),
-        (Append(), "k", lambda k: k.float(), TypeError, "k must be torch.bfloat16, got torch.float32"),
-        (Append(), "k", lambda k: k.new_ones(2, 1, 576), ValueError, r"k_cache must have shape .*656\], got"),
-        (Append(), "slots", lambda s: s.float(), TypeError, "slots must be .* got torch.float32"),
-        (Append(), "slots", lambda s: s[:1], ValueError, r"slots must have shape \[2\], got \[1\]"),
+        (Append(2, 512), "k", lambda k: k.float(), TypeError, "k must be torch.bfloat16, got torch.float32"),
+        (Append(2, 512), "k", lambda k: k.new_ones(2, 1, 576), ValueError, r"k_cache must have shape .*656\], got"),
+        (Append(2, 512), "slots", lambda s: s.float(), TypeError, "slots must be .* got torch.float32"),
+        (Append(2, 512), "slots", lambda s: s[:1], ValueError, r"slots must have shape \[2\], got \[1\]"),
         (Quantize(1, 2, 512), "k", lambda k: k[..., :64], ValueError, "k's last dimension .* got 64"),
         (Quantize(1, 2, 512), "k", lambda k: k[:, :0], ValueError, "k must have at least one token per page"),
         (Dequantize(1, 1, 576), "k_cache", lambda c: c[..., :576], ValueError, "k_cache must hold .* got 576"),
@@ -309,7 +296,7 @@ def test_bad_input_is_named_before_anything_runs(mla, make, case, name, spoil, e
         (VARLEN, "varlen", "q k v cu_seqlens_qo cu_seqlens_kv softmax_scale causal"),
         (Quantize(2, 3, 512), "quantize_k_cache", "k"),
         (Dequantize(2, 3, 512), "dequantize_k_cache", "k_cache"),
-        (Append(), "append_k_cache", "k_cache k slots"),
+        (Append(2, 512), "append_k_cache", "k_cache k slots"),
     ],
 )
 def test_ops_agree_with_their_schemas_and_fakes(mla, make, case, op, names):

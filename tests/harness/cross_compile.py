@@ -21,8 +21,7 @@ from .discovery import cases_of
 from .targets import TARGETS
 
 
-def pretend(kernel, target_name, check_binary):
-    """Return the list that each launch from now on appends a description of its binary to."""
+def stand_in_driver(kernel, target_name):
     device = kernel._runtime.Device(*TARGETS[target_name])
     kernel._runtime.describe_device = lambda _: device
     is_nvidia = device.backend == "cuda"
@@ -30,6 +29,11 @@ def pretend(kernel, target_name, check_binary):
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     )
+
+
+def pretend(kernel, target_name, check_binary):
+    """Return the list that each launch from now on appends a description of its binary to."""
+    stand_in_driver(kernel, target_name)
     launches, run = [], JITFunction.run
 
     def compile_only(function, *args, warmup, **kwargs):

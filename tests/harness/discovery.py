@@ -2,8 +2,9 @@
 
 PARITY          name -> case; run everywhere
 GPU_PARITY      name -> case; too large for the interpreter
-REPLAYED        names from either, also replayed from a CUDA graph with new inputs
-TRACED          names from PARITY, also run under torch.compile
+REPLAYED        names from either, also replayed from a CUDA graph, repeated, and run from two threads
+TRACED          names from PARITY, also run under torch.compile and opcheck; together they call every op
+BATCHED         name -> (batch) -> case; their compiled variants are counted over batches from 1 to 512
 compiled_calls  (kernel, path) -> problems that are compiled for every target
 swept_calls     (kernel) -> problems that differ only in batch and length, and so may compile only a few variants
 SWEPT_VARIANTS  optional: Triton function's name -> the variants that it may compile there, if more than usual

@@ -131,6 +131,13 @@ REPLAYED = ["lean-varying", "split-varying", "simple-varying-e4m3", "invariant-v
 
 TRACED = ["lean-e4m3-bf16", "split-bias-after-score-options", "simple-mla", "merge"]
 
+BATCHED = {
+    "lean": lambda batch: lean(lengths=(2,) * batch),
+    "split": lambda batch: split(lengths=(2,) * batch),
+    "simple": lambda batch: simple(lengths=(2,) * batch),
+    "merge": lambda batch: Merge(2, batch, 4, 128),
+}
+
 
 def compiled_calls(kernel, path):
     cases = [lean(), lean(kv_dtype=E4M3, **SCORE_OPTIONS)]

@@ -95,6 +95,14 @@ TRACED = [
     *("quantize-inverted-8x4", "dequantize-row-factors", "interleave-batch"),
 ]
 
+BATCHED = {
+    "mm": lambda batch: Product(batch, 5120, 1024),
+    "linear": lambda batch: Linear(batch, 40000, 1024, quantize_input=True),
+    "quantize": lambda batch: Quantize((batch, 64), layout=2, global_scale="per-token"),
+    "dequantize": lambda batch: Dequantize(batch, 64, factors=batch),
+    "interleave": lambda batch: Interleave((batch, 4)),
+}
+
 
 def compiled_calls(kernel, path):
     if path == "hopper":

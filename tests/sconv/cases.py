@@ -121,10 +121,26 @@ REPLAYED = [
 ]
 
 # tests/sconv/test_api.py also traces the other functions, with dynamic sizes.
-TRACED = ["dense-silu-bias-bf16"]
+TRACED = [
+    *("decode-metadata", "extend-metadata-mode2", "prefill-is-decode", "update-w4", "decode-tracking"),
+    *("windows", "gather", "accept-tracking", "dense-silu-bias-bf16", "step"),
+]
 
 # One tile for small calls, and one for large ones.
 SWEPT_VARIANTS = {"_convolve_packed": 2}
+
+BATCHED = {
+    "decode-metadata": DecodeMetadata,
+    "extend-metadata": lambda batch: ExtendMetadata((3,) * batch, 2),
+    "prefill": lambda batch: Prefill((4,) * batch, channels=1024),
+    "update": lambda batch: Update((2,) * batch),
+    "decode": lambda batch: Decode(batch, tracked_rows=batch),
+    "windows": lambda batch: SaveWindows(batch, 2),
+    "gather-scatter": GatherScatter,
+    "accept": lambda batch: AcceptDrafts(batch, 2, tracking=True),
+    "dense": lambda batch: Dense(batch, 16, 16, 2),
+    "step": lambda batch: Step(batch, 16, 1),
+}
 
 
 def compiled_calls(kernel, path):

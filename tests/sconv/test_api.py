@@ -71,23 +71,6 @@ def test_signatures_and_constants_are_upstreams(sconv):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_op_declares_what_it_does(sconv, draw, device, monkeypatch, name):
-    packet, calls = getattr(sconv._ops.ops, name), []
-    op = packet.default
-    with monkeypatch.context() as patch:
-        patch.setattr(packet, "default", lambda *arguments: calls.append(arguments) or op(*arguments))
-        draw(CALLS[name][0]).call(sconv)
-    # opcheck takes NaN for a change. Its tracing test is slow in the interpreter, where the next test stands for it.
-    arguments = [
-        x.detach().nan_to_num().requires_grad_(x.requires_grad) if isinstance(x, torch.Tensor) else x for x in calls[0]
-    ]
-    options = (
-        {} if device == "cuda" else {"test_utils": ("test_schema", "test_autograd_registration", "test_faketensor")}
-    )
-    assert set(torch.library.opcheck(op, arguments, **options).values()) == {"SUCCESS"}
-
-
-@pytest.mark.parametrize("name", CALLS)
 def test_one_graph_serves_every_size(sconv, draw, compile_whole, name):
     first, second = map(draw, CALLS[name])
     compiled = compile_whole(getattr(sconv, first.function), dynamic=True)

@@ -124,6 +124,11 @@ REPLAYED = ["pool-many", "topk-many", "sparse-many", "sparse-many-indices", "pac
 
 TRACED = ["pool", "topk-columns", "sparse-columns", "packed-full-query-blocks", "video-inference", "raster"]
 
+BATCHED = {
+    "video": lambda batch: video(batch=batch, sizes=(64,), q_sizes=(64,), topk=1, dim=64),
+    "topk": lambda batch: TopK((batch, 1, 3, 5), 2),
+}
+
 
 def compiled_calls(kernel, path):
     cases = [video(), video(**SMALL) if path == "hopper" else TopK((1, 1, 2, 3), 2)]

@@ -207,3 +207,17 @@ class Dequantize:
         used = torch.rand(self.blocks, self.page_size) < 0.9
         cache = make_cache(used, self.head_dim, "mixed", 1.0, False, self.misalignment)
         return Problem("dequantize_k_cache", {"k_cache": cache}, {"k": None}, fast=False)
+
+
+@dataclass(frozen=True)
+class Append:
+    tokens: int = 3
+    head_dim: int = 576
+
+    def build(self, kernel: ModuleType) -> Problem:
+        arguments = {
+            "k_cache": kernel.allocate_k_cache(self.tokens, 4, self.head_dim),
+            "k": torch.randn(self.tokens, 1, self.head_dim, dtype=torch.bfloat16),
+            "slots": torch.randperm(4 * self.tokens)[: self.tokens],
+        }
+        return Problem("append_k_cache", arguments, {"k_cache": None}, fast=False, updated=["k_cache"])
