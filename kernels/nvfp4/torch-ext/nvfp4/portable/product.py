@@ -43,6 +43,9 @@ def _launch(x: Matrix, weights: Matrix, results: Results, device: Device) -> Non
         tile_rows, tile_columns, tile_depth, warps = 128, 128, 64, 8
     else:
         tile_rows, tile_columns, tile_depth, warps = 16 if x.rows <= 16 else 64, 64, 128, 4
+        if device.arch.startswith(("sm_10", "sm_11")):
+            # With 64, Triton 3.6 chooses tcgen05, and fails to put the decoded weights in shared memory for it.
+            tile_columns = 32
     tiles = -(-x.rows // tile_rows) * -(-weights.rows // tile_columns)
     splits = count_splits(tiles, x.depth, device.multiprocessors * 16 // warps)
     with in_splits(results, splits) as written:
