@@ -28,6 +28,7 @@ BUILDS = [(name, target, "portable") for name in kernel_names() for target in TA
 def test_compiles(kernel_name, target, wanted_path, tmp_path):
     # An empty cache, because a cached binary can hide a call to a function that Triton has removed.
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # a sixth of the time
     output = output_of("-m", "tests.harness.cross_compile", kernel_name, target, wanted_path, environment=environment)
     report = json.loads(output.splitlines()[-1])
 
