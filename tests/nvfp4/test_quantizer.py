@@ -63,11 +63,12 @@ def test_where_a_scale_is_stored(api, device, layout, shape, offset):
     assert scales.flatten().nonzero().flatten().tolist() == [offset]
 
 
-def test_interleaving_linear_scales_gives_the_default_layout(nvfp4, draw):
+@pytest.mark.parametrize("name", ["block_scale_interleave", "nvfp4_block_scale_interleave"])
+def test_interleaving_linear_scales_gives_the_default_layout(nvfp4, draw, name):
     problem = draw(Quantize((33, 80), layout=2))
     _, linear = problem.call(nvfp4)
     _, tiled = problem.call(nvfp4, sfLayout=nvfp4.SfLayout.layout_128x4)
-    assert torch.equal(nvfp4.block_scale_interleave(linear.view(torch.float8_e4m3fn)), tiled.flatten())
+    assert torch.equal(getattr(nvfp4, name)(linear.view(torch.float8_e4m3fn)), tiled.flatten())
 
 
 def test_per_token_scales_decode_rows_of_any_size(nvfp4, device):

@@ -130,6 +130,7 @@ def test_a_number_as_alpha_and_a_given_out(nvfp4, draw):
     problem = draw(Product(5, 16, 64))
     a, b, a_scales, b_scales, alpha, dtype = operands(problem)
     out = a.new_empty(5, 16, dtype=dtype)
+    nvfp4._register_ops_once()  # as upstream's callers do
     assert nvfp4._mm_fp4(a, b, a_scales, b_scales, alpha.item(), dtype, out) is out
     judge(nvfp4, problem, [out])
 

@@ -19,6 +19,12 @@ def in_one_launch(function, arguments):
     return results
 
 
+def test_typed_dicts_name_the_keys(sconv):
+    assert sconv.SconvDecodeMetadata.__required_keys__ == set(METADATA[2:])
+    assert sconv.SconvExtendMetadata.__required_keys__ == set(METADATA[2:])
+    assert sconv.SconvMetadataOut.__required_keys__ == set(METADATA)
+
+
 def assert_same_meta(meta, expected):
     assert type(meta) is dict and list(meta) == list(expected) == list(METADATA[2:])
     for key, tensor in meta.items():
