@@ -38,7 +38,8 @@ def _dense_decode(
     kv_heads = cache.shape[2]
     group = heads // kv_heads
     # All of a KV head's tokens and query heads become the rows of one query, so that its keys are read once.
-    rows = q.unflatten(2, (kv_heads, group)).transpose(1, 2).reshape(batch, kv_heads, s_q * group, head_dim)
+    by_kv_head = q if kv_heads == 1 else q.unflatten(2, (kv_heads, group)).transpose(1, 2)
+    rows = by_kv_head.reshape(batch, kv_heads, s_q * group, head_dim)
     out, lse = allocate_decode_outputs(q)
     attend_dense(rows, PagedKeys(cache, table, lengths), scale, s_q if causal else 1, out, lse, not batch_invariant)
     if s_q > 1 and kv_heads > 1:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 
 from . import _runtime, portable
+from ._runtime import cdiv
 from .portable.tiles import rows_per_program
 from .scope import KeyScope
 from .shared.rounds import KEY_BLOCK, Round

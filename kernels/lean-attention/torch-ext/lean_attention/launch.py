@@ -73,7 +73,7 @@ def lean(
         return
     inputs, outputs = inputs_of(call), outputs_of(call, attn_logits, attn_lse, lse_counts_sink)
     partials, tiles = partials_of(*scratch), _count_tiles(call)
-    programs, per_tile = divide_programs(len(scratch.logs), tiles)
+    programs, per_tile = divide_programs(scratch.logs.shape[0], tiles)
     arguments = (inputs, outputs, partials, batch, tiles, per_tile)
     channels = channels_for(value_dim)
     with torch.cuda.device_of(call.q):

@@ -65,6 +65,11 @@ def _gluon_supported(version: str) -> bool:
     return supported
 
 
+def cdiv(dividend: int, divisor: int) -> int:
+    """Triton's own also serves device code, which costs microseconds a call."""
+    return -(-dividend // divisor)
+
+
 def check_strided(
     name: str,
     tensor: object,
@@ -101,5 +106,6 @@ def check_tensor(
 
 
 def check_number(name: str, value: object) -> None:
-    if not isinstance(value, numbers.Real):
+    # The abstract class alone would do, but is ten times slower to test.
+    if not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a real number, got {value!r}")

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
-from .._runtime import Device
+from .._runtime import Device, cdiv
 from ..scope import KeyScope, PagedKeys
 from .kernel import latent_attention
 from .merge import RUN_CHANNELS, merge_partials
@@ -20,10 +19,10 @@ _NO_SCOPE = (None,) * len(Scope._fields)
 
 def is_aligned(tensor: Tensor, dims: int) -> bool:
     """Whether every step along the first `dims` dimensions lands on a multiple of 16 bytes."""
-    bits = tensor.data_ptr()
-    for size, stride in zip(tensor.shape[:dims], tensor.stride(), strict=False):
-        bits |= stride * tensor.element_size() * (size > 1)
-    return bits % 16 == 0
+    steps = 0
+    for size, stride in zip(tensor.shape, tensor.stride()[:dims], strict=False):
+        steps |= stride * (size > 1)
+    return (tensor.data_ptr() | steps * tensor.element_size()) % 16 == 0
 
 
 def _span(tensor: Tensor, dim: int) -> int:
@@ -136,7 +135,7 @@ def _launch(
     if plan.splits:
         # Either way a thread has 16 loads in flight.
         parts, runs = (16, 1) if plan.workers > 4 * queries else (4, 4)
-        merge_partials[(512 // (runs * RUN_CHANNELS.value), cdiv(heads, 16), len(merges))](
+        merge_partials[(512 // (runs * RUN_CHANNELS.value), cdiv(heads, 16), merges.shape[0])](
             merges, partials, *sink_arguments, *outputs, heads, plan.workers, max_logits is not None, parts, runs,
             num_warps=4, launch_pdl=True, enable_fp_fusion=True,
         )  # fmt: skip

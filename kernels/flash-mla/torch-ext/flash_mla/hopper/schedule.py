@@ -9,11 +9,11 @@ query that it joined midway, and one for the query that it began and did not fin
 
 from typing import NamedTuple
 
-from triton import cdiv
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
+from .._runtime import cdiv
 from .pipeline import BY_TABLE
 from .ptx import uniform
 from .sources import count_blocks, kept_keys

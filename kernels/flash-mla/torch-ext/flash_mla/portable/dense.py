@@ -2,9 +2,8 @@
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
-from .._runtime import Device
+from .._runtime import Device, cdiv
 from ..formats import VALUE_DIM
 from ..scope import PagedKeys
 from .dense_kernels import attend_part, merge_parts, plan_parts

@@ -15,7 +15,7 @@ class Tiles(NamedTuple):
 
 
 def channels_for(dim: int) -> int:
-    return max(next_power_of_2(dim), 16)
+    return 1 << (max(dim, 16) - 1).bit_length()
 
 
 def nvidia_arch(device: Device) -> int:
