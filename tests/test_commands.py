@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -84,3 +85,29 @@ def test_race_credits_only_results_that_agree(load_kernel, device, monkeypatch, 
     record = bench.race(kernel, replace(workload, peers=[disagreeing]), NO_PEER)
     assert "speedup" not in record
     assert "WRONG relative L2 distance" in bench.describe("case", {"floor_us": 1.0, **record})
+
+
+def test_chart_shows_each_peer_and_no_wrong_result(tmp_path):
+    chart = pytest.importorskip("dropin.chart")
+    peers = {"Quick": {"us": 9.0}, "Slow": {"us": 40.0}}
+    cases = {
+        "one/raced": {"us": 10.0, "peers": peers, "speedup": 0.9},
+        "one/mistaken": {"us": 1.0, "peers": peers, "wrong": "out: differs"},
+        "two/alone": {"us": 1.0, "peers": {}},
+    }
+    report = {"device": "Some card", "versions": {"torch": "2"}, "cases": cases}
+    assert chart.ratios_by_kernel(report) == {"one": {"raced": {"Quick": 0.9, "Slow": 4.0}}}
+
+    chart.draw_chart(report, tmp_path / "speed.svg")
+    texts = set(ElementTree.parse(tmp_path / "speed.svg").getroot().itertext())
+    assert {"one", "raced", "Quick", "Slow", "0.90", "Some card, torch 2"} <= texts
+
+    del cases["one/raced"]
+    with pytest.raises(SystemExit, match="no case ran beside a peer"):
+        chart.draw_chart(report, tmp_path / "none.svg")
+
+
+@pytest.mark.gpu
+def test_overhead_compiles_afresh():
+    *_, row = output_of("-m", "dropin", "overhead", "sconv/decode-b").splitlines()
+    assert re.fullmatch(r"sconv/decode-b\S+ +(?!0\.0)[\d.]+ s +\d+ us +-", row), row

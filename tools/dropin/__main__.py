@@ -27,7 +27,13 @@ def _check(options: argparse.Namespace) -> None:
 def _bench(options: argparse.Namespace) -> None:
     from .bench import bench
 
-    bench(options.pattern, options.skip, options.json)
+    bench(options.pattern, options.skip, options.json, options.chart)
+
+
+def _overhead(options: argparse.Namespace) -> None:
+    from .overhead import overhead
+
+    overhead(options.pattern)
 
 
 def _publish(options: argparse.Namespace) -> None:
@@ -60,7 +66,13 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("bench", parents=[selection], help="time each kernel beside its installed peers")
     command.add_argument("--skip", type=_regex, default="^$", help="regex on the names of peers to leave out")
     command.add_argument("--json", type=Path, help="write every figure to this file")
+    command.add_argument("--chart", type=Path, help="draw the speed against each peer in this SVG or PNG file")
     command.set_defaults(run=_bench)
+
+    command = commands.add_parser(
+        "overhead", parents=[selection], help="time compilation, and the host's part of a call"
+    )
+    command.set_defaults(run=_overhead)
 
     command = commands.add_parser("publish", help="upload every kernel and the umbrella to the Hugging Face Hub")
     command.add_argument("--namespace", required=True, help="the Hub user or organisation that will own them")

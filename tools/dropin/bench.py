@@ -22,11 +22,15 @@ from .timing import card_limits, peak_memory, time_call
 from .workload import Call, Workload
 
 
-def bench(pattern: re.Pattern[str], skipped_peers: re.Pattern[str], json_path: Path | None) -> None:
+def bench(
+    pattern: re.Pattern[str], skipped_peers: re.Pattern[str], json_path: Path | None, chart_path: Path | None = None
+) -> None:
     device = choose_device()
     cases = select("benchmarks", pattern)
     if device != "cuda":
         sys.exit("dropin bench needs a GPU, with TRITON_INTERPRET unset; dropin check runs without one")
+    if chart_path and not find_spec("matplotlib"):
+        sys.exit("--chart needs matplotlib, which is not installed")
     peak_flops, peak_bytes = card_limits()
     card = torch.cuda.get_device_name()
     print(f"{card}: matmul {peak_flops / 1e12:.0f} TFLOP/s, copy {peak_bytes / 1e9:.0f} GB/s")
@@ -51,6 +55,10 @@ def bench(pattern: re.Pattern[str], skipped_peers: re.Pattern[str], json_path: P
                 json_path.write_text(json.dumps(report, indent=1) + "\n")
     if wrong := [name for name, record in records.items() if "wrong" in record]:
         sys.exit(f"wrong results: {', '.join(wrong)}")
+    if chart_path:
+        from .chart import draw_chart
+
+        draw_chart(report, chart_path)
 
 
 def race(kernel: ModuleType, workload: Workload, skipped_peers: re.Pattern[str]) -> dict[str, Any]:

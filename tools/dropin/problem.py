@@ -1,5 +1,6 @@
 """One call of a kernel's public function: making its inputs, running it and judging its results."""
 
+import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -123,7 +124,9 @@ def poisoned_allocations() -> Iterator[None]:
     """Make `torch.empty` and its kin return NaN, or the largest integer, as torch's deterministic mode does."""
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* does not have a deterministic implementation")
+            yield
     finally:
         torch.use_deterministic_algorithms(False)
 

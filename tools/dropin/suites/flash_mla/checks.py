@@ -1,7 +1,7 @@
 """The rows of `dropin check`."""
 
 from ...problem import Case
-from .cases import Decode, Dequantize, Prefill, Quantize, Scope
+from .cases import Append, Decode, Dequantize, Prefill, Quantize, Scope
 from .dense import Dense
 from .varlen import Varlen
 
@@ -16,10 +16,14 @@ def cases(on_gpu: bool) -> dict[str, Case]:
     return {
         f"prefill-s{s_q}-h128-d576-k{topk}": Prefill(s_q, 128, 576, topk, tokens),
         f"prefill-s{s_q}-h16-d512-k{topk // 4}": Prefill(s_q, 16, 512, topk // 4, tokens, lengths="ragged"),
+        f"prefill-train-s{batch}-h{16 * heads}": Prefill(
+            batch, 16 * heads, 576, topk, tokens, differentiated=("q", "kv")
+        ),
         f"decode-b{batch}-h128-d576-k{topk}": Decode(batch, 2, 128, 576, Scope(topk, tokens=tokens)),
         f"decode-b{batch}-h64-d512-k128+{extra.topk}": Decode(batch, 2, 64, 512, Scope(128, 256, tokens), extra),
         f"dense-b{batch}-h16-q2": Dense(lengths, s_q=2),
         f"varlen-s{sequence}-h{heads}-d192": Varlen([(sequence, sequence), (30, 70)], heads, dims=(192, 128)),
         f"quantize-{tokens}-d576": Quantize(blocks, 64, 576),
         f"dequantize-{tokens}-d512": Dequantize(blocks, 64, 512),
+        f"append-{batch}-d576": Append(batch),
     }

@@ -160,7 +160,7 @@ class Merge:
         """A quarter of the states are empty, as are all of the first head's. The others would overflow `exp`."""
         states = (self.shards, self.batch, self.heads)
         empty = torch.rand(states) < 0.25
-        empty[:, 0, 0] = True
+        empty[:, :1, 0] = True
         outputs = nan_rows(self.shards * self.batch, self.heads, self.value_size, self.dtype, "unaligned").normal_()
         outputs = outputs.unflatten(0, states[:2]).masked_fill_(empty[..., None], torch.nan)
         lses = (torch.randn(states) * 2 + torch.randn(states[1:]) * 100).masked_fill_(empty, -torch.inf)

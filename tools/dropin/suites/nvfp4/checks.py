@@ -1,7 +1,7 @@
 """The rows of `dropin check`."""
 
 from ...problem import Case
-from .cases import Dequantize, Linear, Product, Quantize
+from .cases import Dequantize, Interleave, Linear, Product, Quantize
 
 
 def cases(on_gpu: bool) -> dict[str, Case]:
@@ -12,5 +12,7 @@ def cases(on_gpu: bool) -> dict[str, Case]:
         f"mm-m{rows}-{weights}": Product(rows, columns, depth),
         f"linear-m4-{weights}": Linear(4, columns, depth),
         f"quantize-m{rows}-k{depth}": Quantize((rows, depth)),
+        f"quantize-per-token-m4-k{depth}": Quantize((4, depth), global_scale="per-token"),
         f"dequantize-m{rows}-k{depth}": Dequantize(rows, depth),
+        f"interleave-m{rows}-k{depth}": Interleave((rows, depth // 16)),
     }

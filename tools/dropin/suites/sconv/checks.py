@@ -1,8 +1,8 @@
 """The rows of `dropin check`."""
 
 from ...problem import Case
-from .cases import Decode, DecodeMetadata, ExtendMetadata, Prefill, SaveWindows, Update
-from .dense import Dense
+from .cases import AcceptDrafts, Decode, DecodeMetadata, ExtendMetadata, GatherScatter, Prefill, SaveWindows, Update
+from .dense import Dense, Step
 
 
 def cases(on_gpu: bool) -> dict[str, Case]:
@@ -16,5 +16,8 @@ def cases(on_gpu: bool) -> dict[str, Case]:
         f"update-b{len(lengths)}-d{channels}": Update(lengths, channels=channels),
         f"decode-b{batch}-d{channels}": Decode(batch, channels=channels),
         f"draft-windows-b{batch}-d{channels}": SaveWindows(batch, 4, channels=channels),
+        f"accept-drafts-b{batch}-d{channels}": AcceptDrafts(batch, 4, channels=channels),
+        f"gather-scatter-b{batch}-d{channels}": GatherScatter(batch, channels=channels),
         f"dense-train-2x{length}-d{channels}": Dense(2, channels, length),
+        f"dense-step-b{batch}-d{channels}": Step(batch, channels, 1),
     }
