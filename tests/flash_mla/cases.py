@@ -233,6 +233,32 @@ TRACED = [
     *("varlen-qkvpacked-fp16", "quantize-d512", "dequantize-d576", "append"),
 ]
 
+PROBED = {
+    "probe-prefill": trained(3, 3, 576, 70, s_kv=90, lengths="ragged"),
+    "probe-sparse": Decode(3, 3, 3, 576, ragged(70, 3, tokens=90), ragged(9, 3, tokens=20)),
+    "probe-sparse-d512": Decode(3, 1, 3, 512, Scope(70, tokens=200)),
+    "probe-sparse-bf16": plain(3, 1, 3, 576, Scope(70, 3, tokens=90)),
+    "probe-dense": Dense([70, 3, 9], s_q=3, heads=6, kv_heads=3, page_size=3),
+    "probe-varlen": Varlen([(9, 20), (70, 70)], 6, 3),
+    "probe-kvpacked": Varlen([(9, 20)], 2, 2, packing="kvpacked"),
+    "probe-qkvpacked": Varlen([(20, 20)], 2, 2, packing="qkvpacked"),
+    "probe-quantize": Quantize(3, 3, 512),
+    "probe-dequantize": Dequantize(3, 3, 576),
+    "probe-append": Append(),
+}
+
+ACCEPTED = {
+    "flash_mla_sparse_fwd": "kv:0 indices:2",
+    "flash_mla_with_kvcache": "q:1 k_cache:0 k_cache:1 k_cache:2 indices:2 block_table:1"
+    " extra_k_cache:0 extra_k_cache:1 extra_indices_in_kvcache:2",
+    "flash_attn_varlen_func": "q:0 v:2",
+    "flash_attn_varlen_kvpacked_func": "q:0 kv:0 kv:1 kv:2",
+    "flash_attn_varlen_qkvpacked_func": "qkv:0 qkv:1 qkv:2 cu_seqlens:0",
+    "quantize_k_cache": "k:0 k:1 k:device",
+    "dequantize_k_cache": "k_cache:0 k_cache:1 k_cache:device",
+    "append_k_cache": "k_cache:0 k_cache:1",
+}
+
 BATCHED = {
     "prefill": lambda batch: trained(batch, 16, 512, 512, s_kv=9),
     "sparse": lambda batch: Decode(batch, 1, 16, 576, Scope(512, tokens=64)),

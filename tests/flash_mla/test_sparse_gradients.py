@@ -10,8 +10,6 @@ from dropin.suites.flash_mla.cases import Prefill
 
 from .cases import trained
 
-pytestmark = pytest.mark.filterwarnings("ignore:The gradient of flash_mla_sparse_fwd's kv")
-
 SMALL = trained(2, 16, 576, 20, s_kv=30)
 
 CASES = {

@@ -4,7 +4,9 @@ PARITY          name -> case; run everywhere
 GPU_PARITY      name -> case; too large for the interpreter
 REPLAYED        names from either, also replayed from a CUDA graph, repeated, and run from two threads
 TRACED          names from PARITY, also run under torch.compile and opcheck; together they call every op
-BATCHED         name -> (batch) -> case; their compiled variants are counted over batches from 1 to 512
+PROBED          name -> small case, one or more for each function; its tensors are made strided, huge and wrong in turn
+ACCEPTED        function -> the "argument:fault" that still make a valid call, such as "cache:0" for fewer slots
+BATCHED         name -> (batch) -> case; run with 0, and their compiled variants are counted from 1 to 512
 compiled_calls  (kernel, path) -> problems that are compiled for every target
 swept_calls     (kernel) -> problems that differ only in batch and length, and so may compile only a few variants
 SWEPT_VARIANTS  optional: Triton function's name -> the variants that it may compile there, if more than usual
@@ -27,7 +29,7 @@ def each_case(*tables):
     parameters = []
     for kernel_name in kernel_names():
         cases = cases_of(kernel_name)
-        by_name = cases.PARITY | cases.GPU_PARITY
+        by_name = cases.PARITY | cases.GPU_PARITY | cases.PROBED
         for name in (name for table in tables for name in getattr(cases, table)):
             marks = [pytest.mark.gpu] if name in cases.GPU_PARITY else []
             parameters.append(pytest.param(kernel_name, name, by_name[name], id=f"{kernel_name}/{name}", marks=marks))

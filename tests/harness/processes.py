@@ -7,11 +7,11 @@ import sys
 from dropin.project import ROOT
 
 
-def run_python(*arguments, environment=None, cwd=ROOT):
+def run_python(*arguments, environment=None, cwd=ROOT, under=()):
     environment = dict(os.environ if environment is None else environment)
     inherited = [os.path.abspath(entry) for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry]
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tools"), *inherited])
-    command = [sys.executable, *map(str, arguments)]
+    command = [*under, sys.executable, *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, check=False)
 
 

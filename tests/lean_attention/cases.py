@@ -131,6 +131,24 @@ REPLAYED = ["lean-varying", "split-varying", "simple-varying-e4m3", "invariant-v
 
 TRACED = ["lean-e4m3-bf16", "split-bias-after-score-options", "simple-mla", "merge"]
 
+_PROBE = {"lengths": (70, 3, 17), "heads": 6, "kv_heads": 3}
+PROBED = {
+    "probe-lean": lean(**_PROBE, **SCORE_OPTIONS),
+    "probe-split": split(**_PROBE, splits=3),
+    "probe-grouped": Attention("grouped", (70,), heads=4),
+    "probe-normal": Attention("normal", (70,), heads=2),
+    "probe-simple": simple(**_PROBE, kv_dtype=E4M3),
+    "probe-merge": Merge(3, 3, 4, 128),
+}
+
+# These cases' scratch has room to spare. test_bad_input.py gives them too little.
+_SPARE = "kv_indices:0 num_kv_splits:0 attn_logits:0 attn_lse:0 attn_lse:1 attn_lse:2 attn_lse:rank"
+ACCEPTED = {
+    **{f"decode_attention_fwd{route}": _SPARE for route in ("", "_grouped", "_normal")},
+    "decode_attention": "q:0 v_cache:2 kv_indices:0",
+    "merge_attention_states": "outputs:3",
+}
+
 BATCHED = {
     "lean": lambda batch: lean(lengths=(2,) * batch),
     "split": lambda batch: split(lengths=(2,) * batch),

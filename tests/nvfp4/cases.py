@@ -95,6 +95,26 @@ TRACED = [
     *("quantize-inverted-8x4", "dequantize-row-factors", "interleave-batch"),
 ]
 
+PROBED = {
+    "probe-mm": Product(5, 48, 128, out_gap=16),
+    "probe-mm-many-rows": Product(300, 48, 128),
+    "probe-linear": Linear(5, 48, 128, alpha="each", differentiated=True),
+    "probe-quantize": Quantize((3, 7, 256), layout=1, global_scale="rows"),
+    "probe-quantize-per-token": Quantize((7, 256), layout=1, global_scale="per-token"),
+    "probe-quantize-inverted": Quantize((9, 48), global_scale="inverted"),
+    "probe-dequantize": Dequantize(20, 64, 2, factors=20),
+    "probe-interleave": Interleave((3, 5, 4)),
+}
+
+ACCEPTED = {
+    "mm_fp4": "a:0 b:1 a_descale:rank alpha:rank alpha:device",
+    "linear_fp4": "x:0 scales:rank alpha:rank alpha:device",
+    "nvfp4_quantize": "a:0 a:device a_global_sf:rank a_global_sf:device",
+    "fp4_quantize": "input:0 input:device global_scale:rank global_scale:device",
+    "e2m1_and_ufp8sf_scale_to_float": "ufp8_scale_tensor:rank global_scale_tensor:rank global_scale_tensor:device",
+    "block_scale_interleave": "unswizzled_sf:0 unswizzled_sf:1 unswizzled_sf:2 unswizzled_sf:device",
+}
+
 BATCHED = {
     "mm": lambda batch: Product(batch, 5120, 1024),
     "linear": lambda batch: Linear(batch, 40000, 1024, quantize_input=True),

@@ -129,6 +129,32 @@ TRACED = [
 # One tile for small calls, and one for large ones.
 SWEPT_VARIANTS = {"_convolve_packed": 2}
 
+PROBED = {
+    "probe-decode-metadata": DecodeMetadata(5),
+    "probe-extend-metadata": ExtendMetadata(MIXED, 2),
+    "probe-prefill": Prefill(MIXED),
+    "probe-update": Update(SHORT),
+    "probe-decode": Decode(8, tracked_rows=8),
+    "probe-windows": SaveWindows(4, 3),
+    "probe-gather": GatherScatter(8),
+    "probe-accept": AcceptDrafts(8, 3, tracking=True),
+    "probe-dense": Dense(3, 16, 9, 3, BF16, bias=True, packed=True),
+    "probe-step": Step(3, 16, 3, 4, BF16, bias=True),
+}
+
+ACCEPTED = {
+    "fused_decode_sconv_metadata": "cache_indices:device",
+    "fused_extend_sconv_metadata": "cache_indices:0 his_src:0",
+    "causal_conv1d": "sconv_cache:0",
+    "update_sconv_cache": "x:0 sconv_cache:0 sconv_cache:1",
+    "fused_causal_conv1d_update_decode": "sconv_cache:0 track_mask:0 track_indices:0",
+    "save_intermediate_conv_windows": "sconv_cache:0 cache_indices:0 intermediate_out:0",
+    "fused_gather_scatter_to_sconv_cache": "hidden_states:0 sconv_cache:0",
+    "fused_draft_extend_sconv_cache": "sconv_cache:0 sconv_cache:1",
+    "causal_conv1d_fn": "weight:1",
+    "causal_conv1d_update": "hidden_states:2 conv_state:2 weight:1",
+}
+
 BATCHED = {
     "decode-metadata": DecodeMetadata,
     "extend-metadata": lambda batch: ExtendMetadata((3,) * batch, 2),

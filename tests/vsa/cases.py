@@ -124,6 +124,29 @@ REPLAYED = ["pool-many", "topk-many", "sparse-many", "sparse-many-indices", "pac
 
 TRACED = ["pool", "topk-columns", "sparse-columns", "packed-full-query-blocks", "video-inference", "raster"]
 
+PROBED = {
+    "probe-pool": Pool(FEW, batch=3, heads=3),
+    "probe-topk": TopK((3, 3, 3, 33), 7),
+    "probe-sparse": sparse(sizes=(17, 64), query_blocks=2, density=0.8, heads=3),
+    "probe-indices": Sparse(FEW, 3, batch=3, selection=torch.int32, differentiated=()),
+    "probe-e128-bshd": sparse(sizes=(100,), block=128, bshd=True, differentiated=()),
+    "probe-e256": sparse(sizes=(65,), block=256, differentiated=()),
+    "probe-packed": Packed(SHORT, heads=3),
+    "probe-video": video(sizes=(64, 17), q_sizes=(33,), topk=1, batch=3),
+    "probe-video-bshd": video(sizes=(64, 17), q_sizes=(33,), topk=1, heads=3, bshd=True),
+    "probe-raster": Raster((1, 4, 7), 0.5, heads=3),
+}
+
+_SIZES = "variable_block_sizes:device"
+ACCEPTED = {
+    "fused_block_mean": f"x:0 x:1 x:3 x:device {_SIZES}",
+    "fused_topk_mask": "scores:0 scores:1 scores:2 scores:3 scores:device",
+    **{f"block_sparse_attn{form}": f"block_map:dtype {_SIZES}" for form in ("", "_128_bshd", "_256")},
+    "block_sparse_attn_from_indices": f"q2k_idx:3 {_SIZES}",
+    "block_sparse_attn_varlen": "q:0 cu_seqlens_q:device cu_seqlens_kv:device",
+    **{f"video_sparse_attn{form}": f"{_SIZES} q_{_SIZES}" for form in ("", "_bshd")},
+}
+
 BATCHED = {
     "video": lambda batch: video(batch=batch, sizes=(64,), q_sizes=(64,), topk=1, dim=64),
     "topk": lambda batch: TopK((batch, 1, 3, 5), 2),
