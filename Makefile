@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # A GPU build of torch pins its own Triton; a CPU build gets the newest that the Gluon path supports.
 PINS ?= torch==2.13.0 'triton<3.10'
-# On a GPU, a test worker needs up to 8 GB of its memory.
+# On a GPU, a test worker needs up to 14 GB of its memory.
 WORKERS ?= auto
 ARGS ?=
 

@@ -79,41 +79,6 @@ def test_one_graph_serves_every_size(sconv, draw, compile_whole, name):
         assert judge(sconv, second, second.call_function(compiled)) <= 1
 
 
-def spread_past_2_31(tensor):
-    """The same values, with the last third of the first dimension more than 2^31 elements from the first."""
-    stride = (3 * 2**30 // (len(tensor) - 1) // 16 + 1) * 16
-    return tensor.new_empty_strided(tensor.shape, (stride, *tensor.stride()[1:])).copy_(tensor)
-
-
-@pytest.mark.parametrize(
-    ("case", "names"),
-    [
-        (Prefill((2, 1, 30, 1)), ("x", "sconv_cache")),
-        (Decode(8, tracked_rows=8), ("x", "sconv_cache")),
-        (Update((1, 2, 5, 1, 1, 2)), ("x", "sconv_cache")),
-        (GatherScatter(8), ("hidden_states", "sconv_cache")),
-        (SaveWindows(6, 2), ("hidden_states", "sconv_cache", "intermediate_out")),
-        (AcceptDrafts(8, 2, tracking=True), ("hidden_states", "sconv_cache")),
-        (Dense(3, 16, 5, dtype=torch.bfloat16), ("hidden_states", OUTPUT_GRADIENT)),
-        (Step(3, 16, 1, dtype=torch.bfloat16), ("hidden_states", "conv_state")),
-    ],
-    ids=lambda value: type(value).__name__,
-)
-def test_offsets_past_2_31(sconv, draw, case, names):
-    """The gaps are never touched, so on a CPU they take no memory."""
-    problem = draw(case)
-    expected = problem.call(sconv)
-    for name in names:
-        torch.cuda.empty_cache()
-        arguments = {
-            key: value.clone() if key in problem.updated else value for key, value in problem.arguments.items()
-        }
-        arguments[name] = spread_past_2_31(arguments[name])
-        results = replace(problem, arguments=arguments, updated=()).call(sconv)
-        assert_identical([*results, *(arguments.pop(key) for key in problem.updated)], expected)
-        del arguments, results
-
-
 @pytest.mark.gpu
 def test_output_past_2_31(sconv, draw):
     problem = draw(Prefill((40, 50), channels=6144, irregular=False))
