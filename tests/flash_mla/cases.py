@@ -234,7 +234,8 @@ TRACED = [
 ]
 
 PROBED = {
-    "probe-prefill": trained(3, 3, 576, 70, s_kv=90, lengths="ragged"),
+    # The sink's gradient has an element for each head, and a few cannot show how far the reference itself errs.
+    "probe-prefill": trained(3, 16, 576, 70, s_kv=90, lengths="ragged"),
     "probe-sparse": Decode(3, 3, 3, 576, ragged(70, 3, tokens=90), ragged(9, 3, tokens=20)),
     "probe-sparse-d512": Decode(3, 1, 3, 512, Scope(70, tokens=200)),
     "probe-sparse-bf16": plain(3, 1, 3, 576, Scope(70, 3, tokens=90)),

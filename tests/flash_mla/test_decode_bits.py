@@ -20,7 +20,7 @@ gpu = partial(pytest.param, marks=pytest.mark.gpu)
     "case",
     [
         Dense([450, 130], heads=2),
-        Decode(2, 1, 2, 576, Scope(320), invalid=False),
+        Decode(2, 1, 2, 576, Scope(576), invalid=False),
         gpu(Dense([0, 1, 20000, *range(50, 5000, 33)], 2, 128)),
         gpu(Dense([20000, *range(50, 3000, 133)], 3, 6, 2, page_size=16)),
         gpu(Decode(75, 2, 128, 576, Scope(2048, lengths="ragged"))),

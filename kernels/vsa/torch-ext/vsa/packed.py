@@ -45,8 +45,8 @@ def block_sparse_attn_varlen(
     check_qkv(q, k, v, ("length", "heads", "d"))
     check_strided("cu_seqlens_q", cu_seqlens_q, ("sequences + 1",), INTEGERS)
     check_strided("cu_seqlens_kv", cu_seqlens_kv, cu_seqlens_q.shape, INTEGERS)
-    sequences = cu_seqlens_q.shape[0] - 1
-    _check_length("q2k_idx_list", q2k_idx_list, sequences)
+    _check_length("q2k_idx_list", q2k_idx_list, cu_seqlens_q.shape[0] - 1)
+    sequences = len(q2k_idx_list)  # torch.compile may keep a tensor's size symbolic, and lists need a number
     _check_length("q2k_num_list", q2k_num_list, sequences)
     for i in range(sequences):
         names = (f"q2k_idx_list[{i}]", f"q2k_num_list[{i}]")
