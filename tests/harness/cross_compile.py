@@ -37,6 +37,7 @@ def pretend(kernel, target_name, check_binary):
     launches, run = [], JITFunction.run
 
     def compile_only(function, *args, warmup, **kwargs):
+        assert "enable_fp_fusion" in kwargs, "Triton 3.9 warns without it, and 3.10 changes the default"
         binary = run(function, *args, warmup=True, **kwargs)
         check_binary(binary)
         launches.append(

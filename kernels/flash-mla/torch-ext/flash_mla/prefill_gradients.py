@@ -36,8 +36,9 @@ def _add_round(
     heads: int, current: Round, tokens: int, passes: int, scale: float, q: Tensor, grad: Tensor, dkv: Tensor
 ) -> None:
     add_key_gradients[(tokens * (current.padded_heads // heads) * SLABS.value, passes)](
-        *current, scale, q, *q.stride()[:2], grad, dkv, q.shape[2], heads, num_warps=4, num_stages=1
-    )
+        *current, scale, q, *q.stride()[:2], grad, dkv, q.shape[2], heads,
+        num_warps=4, num_stages=1, enable_fp_fusion=True,
+    )  # fmt: skip
 
 
 def _choose_kernels(q: Tensor, scope: KeyScope, device: _runtime.Device) -> Kernels:
@@ -57,7 +58,7 @@ def _order(scope: KeyScope, parts: int) -> tuple[Tensor, Tensor]:
     ordered, counts = indices.new_empty((tokens, topk)), indices.new_empty(tokens)
     order_indices[(tokens,)](
         indices, indices.stride(0), topk, indices if lengths is None else lengths, int(lengths is not None),
-        len(kv), parts, ordered, counts, BLOCK=512,
+        len(kv), parts, ordered, counts, BLOCK=512, enable_fp_fusion=True,
     )  # fmt: skip
     return ordered, counts
 
@@ -83,7 +84,7 @@ def differentiate(
     lines = rows_per_program(4, device)
     fill_coefficients[(cdiv(lse.numel(), lines),)](
         grad, out, lse, lse_grad.contiguous(), lse if sink is None else sink, int(sink is not None),
-        lse.numel(), heads, coefficients, sink_terms, BLOCK_LINES=lines,
+        lse.numel(), heads, coefficients, sink_terms, BLOCK_LINES=lines, enable_fp_fusion=True,
     )  # fmt: skip
     if topk == 0 or dq.numel() + dkv.numel() == 0:
         dq.zero_()
@@ -105,7 +106,7 @@ def differentiate(
         if dq.numel() > 0:
             store_query_gradient[(tokens * (padded_heads // kernels.block_heads) * SLABS.value,)](
                 *current, scale, kv, kv.stride(0), dq, head_dim, kernels.block_heads,
-                num_warps=max(kernels.block_heads // 16, 4), num_stages=stages,
+                num_warps=max(kernels.block_heads // 16, 4), num_stages=stages, enable_fp_fusion=True,
             )  # fmt: skip
         if dkv.numel() > 0:
             kernels.add_round(current, tokens, passes, scale, q, grad, dkv)

@@ -28,7 +28,9 @@ def _overlaps(device: Device) -> bool:
 
 
 def _merge_options(device: Device, warps: int) -> dict[str, object]:
-    return {"OVERLAPS": _overlaps(device), "num_warps": warps} | ({"launch_pdl": True} if _overlaps(device) else {})
+    overlaps = _overlaps(device)
+    options: dict[str, object] = {"OVERLAPS": overlaps, "num_warps": warps, "enable_fp_fusion": True}
+    return options | {"launch_pdl": True} if overlaps else options
 
 
 def _takes_hopper(call: Call, device: Device) -> bool:

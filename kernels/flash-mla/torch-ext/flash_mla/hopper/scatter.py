@@ -37,8 +37,9 @@ TILE_BYTES = constexpr(2 * HEADS.value * KEY_BLOCK.value)
 def add_round(current: Round, tokens: int, passes: int, scale: float, q: Tensor, grad: Tensor, dkv: Tensor) -> None:
     tiles = TensorDescriptor.from_tensor(current.scratch.flatten(0, 3), [HEADS.value, KEY_BLOCK.value], PANELS.value)
     scatter_slab[(tokens * (current.padded_heads // HEADS.value) * SLABS.value, passes)](
-        tiles, *current, scale, q, q.stride(0) // 8, q.stride(1) // 8, grad, dkv, q.shape[2], num_warps=4, maxnreg=168
-    )
+        tiles, *current, scale, q, q.stride(0) // 8, q.stride(1) // 8, grad, dkv, q.shape[2],
+        num_warps=4, maxnreg=168, enable_fp_fusion=True,
+    )  # fmt: skip
 
 
 class Buffers(NamedTuple):

@@ -55,9 +55,11 @@ def attend(
         HEAD_DIM=head_dim, QUANTIZED=quantized, NATIVE_FP8=converts_fp8(device),
         ALIGNED=not quantized or (is_word_aligned(main.cache) and is_word_aligned(extra.cache)),
         BLOCK_HEADS=tiles.heads, BLOCK_KEYS=tiles.keys, num_warps=tiles.warps, num_stages=tiles.stages,
+        enable_fp_fusion=True,
     )  # fmt: skip
     if splits > 1:
         lines = rows_per_program(1, device)
         merge_splits[(-(-lse.numel() // lines),)](
-            partial_sums, partial_stats, splits, lse.numel(), heads, *results, BLOCK_LINES=lines, BLOCK_SPLITS=8
-        )
+            partial_sums, partial_stats, splits, lse.numel(), heads, *results,
+            BLOCK_LINES=lines, BLOCK_SPLITS=8, enable_fp_fusion=True,
+        )  # fmt: skip

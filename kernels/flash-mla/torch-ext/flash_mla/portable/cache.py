@@ -18,7 +18,7 @@ def write_cache(cache: Tensor, k: Tensor, slots: Tensor | None, device: Device) 
         _write_cache[(triton.cdiv(outer * inner, tile),)](
             cache, cache.stride(0), page_size, blocks * page_size,
             k, k.stride(0), k.stride(1), inner, outer * inner, slots,
-            HEAD_DIM=head_dim, ALIGNED=is_word_aligned(cache), BLOCK_TOKENS=tile,
+            HEAD_DIM=head_dim, ALIGNED=is_word_aligned(cache), BLOCK_TOKENS=tile, enable_fp_fusion=True,
         )  # fmt: skip
 
 
@@ -30,6 +30,7 @@ def read_cache(cache: Tensor, k: Tensor, device: Device) -> None:
         _read_cache[(triton.cdiv(blocks * page_size, tile),)](
             cache, cache.stride(0), page_size, blocks * page_size, k,
             HEAD_DIM=head_dim, ALIGNED=is_word_aligned(cache), NATIVE_FP8=converts_fp8(device), BLOCK_TOKENS=tile,
+            enable_fp_fusion=True,
         )  # fmt: skip
 
 

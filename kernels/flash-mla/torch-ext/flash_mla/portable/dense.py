@@ -32,16 +32,17 @@ def attend_dense(
         spares_before = lengths.new_empty(batch + 1, dtype=torch.int32)
         partial_sums = lse.new_empty((2 * spare * request_lines, VALUE_DIM))
         partial_stats = lse.new_empty((2 * spare * request_lines, 2))
-        plan_parts[(1,)](lengths, keys.longest, batch, spare, spares_before, BLOCK=1024)
+        plan_parts[(1,)](lengths, keys.longest, batch, spare, spares_before, BLOCK=1024, enable_fp_fusion=True)
     attend_part[((batch + spare) * request_tiles,)](
         q, *q.stride()[:3], batch, kv_heads, rows, causal_tokens, scale,
         cache, *cache.stride()[:3], *cache.shape[:2], table, table.stride(0), lengths, keys.longest,
         spare, spares_before, partial_sums, partial_stats, out, lse,
         HEAD_DIM=head_dim, BLOCK_ROWS=tiles.heads, BLOCK_KEYS=tiles.keys,
-        num_warps=tiles.warps, num_stages=tiles.stages,
+        num_warps=tiles.warps, num_stages=tiles.stages, enable_fp_fusion=True,
     )  # fmt: skip
     if spare:
         lines = rows_per_program(1, device)
         merge_parts[(batch * cdiv(request_lines, lines),)](
-            spares_before, partial_sums, partial_stats, request_lines, out, lse, BLOCK_LINES=lines, BLOCK_SPLITS=8
-        )
+            spares_before, partial_sums, partial_stats, request_lines, out, lse,
+            BLOCK_LINES=lines, BLOCK_SPLITS=8, enable_fp_fusion=True,
+        )  # fmt: skip

@@ -20,7 +20,7 @@ def _launch(kernel: Any, call: Call, own: Tensor, tensors: tuple[Tensor, ...], d
     kernel[grid](
         *arguments, q, k, v, call.scale, *tensors,
         key_dim, *key_pieces, value_dim, *value_pieces, tiles.own, tiles.step,
-        num_warps=tiles.warps, num_stages=tiles.stages,
+        num_warps=tiles.warps, num_stages=tiles.stages, enable_fp_fusion=True,
     )  # fmt: skip
 
 

@@ -23,7 +23,7 @@ def fill_round(
     heads = min(current.padded_heads, 64)
     weigh_block[(tokens * (current.padded_heads // heads) * current.scratch.shape[1],)](
         *current, scale, q, *q.stride()[:2], kv, kv.stride(0), grad, coefficients, q.shape[2], heads,
-        num_warps=4, num_stages=2 if device.backend == "hip" else 3,
+        num_warps=4, num_stages=2 if device.backend == "hip" else 3, enable_fp_fusion=True,
     )  # fmt: skip
 
 

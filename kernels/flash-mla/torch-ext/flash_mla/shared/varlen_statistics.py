@@ -16,7 +16,9 @@ def make_statistics(call: Call, grad: Tensor, out: Tensor, lse: Tensor) -> Tenso
     block, (_tokens, heads, value_dim) = STATISTICS_BLOCK.value, out.shape
     statistics = lse.new_empty((heads, 2, call.count_tiles(out, block) * block), dtype=torch.float32)
     grid, arguments = call.spread(out, block)
-    fill_statistics[grid](*arguments, grad, out, lse, statistics, value_dim, triton.next_power_of_2(value_dim))
+    fill_statistics[grid](
+        *arguments, grad, out, lse, statistics, value_dim, triton.next_power_of_2(value_dim), enable_fp_fusion=True
+    )
     return statistics
 
 

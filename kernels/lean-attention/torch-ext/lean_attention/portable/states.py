@@ -15,7 +15,7 @@ def merge_states(outputs: Tensor, lses: Tensor, out: Tensor, lse: Tensor) -> Non
     with torch.cuda.device_of(out):
         merge_shards[(batch * heads,)](
             outputs, lses, out, lse, shards, heads, *outputs.stride()[:3], *lses.stride()[:2],
-            VALUE_SIZE=value_size, CHANNELS=triton.next_power_of_2(value_size), num_warps=1,
+            VALUE_SIZE=value_size, CHANNELS=triton.next_power_of_2(value_size), num_warps=1, enable_fp_fusion=True,
         )  # fmt: skip
 
 
@@ -26,7 +26,9 @@ def total_lse(chunk_lses: Tensor, sinks: Tensor | None, lse: Tensor) -> None:
     """
     batch, heads, chunks = chunk_lses.shape
     with torch.cuda.device_of(lse):
-        sum_chunk_lses[(batch * heads,)](chunk_lses, sinks, lse, heads, CHUNKS=chunks, num_warps=1)
+        sum_chunk_lses[(batch * heads,)](
+            chunk_lses, sinks, lse, heads, CHUNKS=chunks, num_warps=1, enable_fp_fusion=True
+        )
 
 
 @triton.jit

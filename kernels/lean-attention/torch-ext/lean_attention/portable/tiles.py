@@ -40,7 +40,7 @@ def _fit(call: Call, device: Device, step_bytes: int, warps: int, stages: int) -
     )  # fmt: skip
     # Slots are loaded before keys, so it takes five stages to have two steps in shared memory.
     has_room = device.backend == "cuda" and 3 * tokens * token_bytes <= device.shared_memory
-    return Tiles(form, {"num_warps": warps, "num_stages": stages if has_room else 1})
+    return Tiles(form, {"num_warps": warps, "num_stages": stages if has_room else 1, "enable_fp_fusion": True})
 
 
 def lean_tiles(call: Call, device: Device) -> Tiles:

@@ -22,8 +22,9 @@ def launch(kernel: Any, programs: int, anchor: Tensor, *arguments: object, warps
 @functools.cache
 def _options(device: _runtime.Device, warps: int) -> dict[str, object]:
     overlaps = device.backend == "cuda" and int(device.arch.removeprefix("sm_")) >= 90
+    options: dict[str, object] = {"num_warps": warps, "enable_fp_fusion": True}
     # AMD's compiler refuses the option, whatever its value.
-    return {"num_warps": warps, "launch_pdl": True} if overlaps else {"num_warps": warps}
+    return options | {"launch_pdl": True} if overlaps else options
 
 
 @triton.jit
