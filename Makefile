@@ -6,10 +6,15 @@ PINS ?= torch==2.13.0 'triton<3.10'
 WORKERS ?= auto
 ARGS ?=
 
+# The README's cases, as regular expressions.
+CHARTED := prefill-h.* sparse-b(2|128)-h128-d576-k2048 sparse-.*k128.* dense-b128-.*k varlen-.*-kv32-d128
+CHARTED += (qwen|llama)-(b.*k|ragged|ragged-fp8) (forward|train)-.* block-mean topk-mask
+CHARTED += m(1|16)-n28672-.* m(256|35328|32760)-.* prefill-8x2048-d6144 decode-b(1|256)-d6144
+
 BIN := $(VENV)/bin
 READY := $(VENV)/installed
 
-.PHONY: check test bench build lint clean
+.PHONY: check test bench chart overhead build lint clean
 
 check: build
 	$(BIN)/dropin check $(ARGS)
@@ -19,6 +24,12 @@ test: $(READY)
 
 bench: $(READY)
 	$(BIN)/dropin bench $(ARGS)
+
+chart: $(READY)
+	$(BIN)/dropin bench '/($(subst $() ,|,$(CHARTED)))$$' --chart docs/speed.svg $(ARGS)
+
+overhead: $(READY)
+	$(BIN)/dropin overhead $(ARGS)
 
 build: $(READY)
 	$(BIN)/dropin build
