@@ -71,9 +71,18 @@ def test_long_rows(vsa, device, columns, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("first", [0, 2, 4])
+def test_rows_that_start_anywhere(vsa, device, first):
+    """Rows whose length and strides allow wide loads, but whose address may not."""
+    scores = one_row_of_each_kind(368, torch.bfloat16, device)[..., first : first + 364]
+    for topk in (0, 37):
+        assert_exact(vsa, scores, topk)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("columns", "dtype"),
-    [(columns, torch.bfloat16) for columns in (2, 64, 65, 1024, 1440, 16384, 16385)]
+    [(columns, torch.bfloat16) for columns in (2, 64, 65, 364, 1024, 1440, 1441, 16384, 16385)]
     + [(columns, dtype) for columns in (1440, 20011) for dtype in DTYPES[1:]],
     ids=str,
 )
@@ -83,8 +92,9 @@ def test_any_count(vsa, device, columns, dtype):
         assert_exact(vsa, scores, topk)
 
 
-def test_the_operators_indices_are_the_masks(vsa, device):
-    scores = one_row_of_each_kind(61, torch.bfloat16, device)
+@pytest.mark.parametrize("columns", [60, 61, *(pytest.param(n, marks=pytest.mark.gpu) for n in (455, 624, 1440))])
+def test_the_operators_indices_are_the_masks(vsa, device, columns):
+    scores = one_row_of_each_kind(columns, torch.bfloat16, device)
     indices, counts = vsa.selection.top_selection(scores, 23)
     assert indices[0, 0].tolist() == [best_columns(row, 23) for row in scores[0, 0].tolist()]
     assert counts.unique().tolist() == [23]

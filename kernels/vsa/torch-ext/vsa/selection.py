@@ -40,15 +40,19 @@ def _select_top(scores: Tensor, topk: int, result: Tensor) -> None:
         return
     batch, heads, rows, columns = scores.shape
     total, shape = batch * heads * rows, (heads, rows, columns, topk, result.shape[3])
+    source = strided(scores)
     with torch.cuda.device_of(scores):
         if columns > _MOST_COLUMNS_IN_REGISTERS:
-            select_by_passes[(total,)](strided(scores), result, *shape, 4096, num_warps=8)
+            select_by_passes[(total,)](source, result, *shape, 4096, num_warps=8)
         else:
             # A lane holds 32 columns. Short rows share a warp, and long ones give each thread two lanes.
             lane_bits = 1 if columns <= 64 else max((columns - 1).bit_length() - 5, 5)
             rows_at_once, warps = max(32 >> lane_bits, 1), max(2**lane_bits // 64, 1)
+            # Where every row is aligned to four columns, a lane reads and writes four at once.
+            offsets = (source.data.data_ptr() // scores.element_size(), *source[1:], columns)
+            run_bits = 0 if any(offset % 4 for offset in offsets) else 2
             select_in_registers[(-(-total // rows_at_once),)](
-                strided(scores), result, total, *shape, rows_at_once, lane_bits, num_warps=warps
+                *source, result, total, *shape, rows_at_once, lane_bits, run_bits, num_warps=warps
             )
 
 

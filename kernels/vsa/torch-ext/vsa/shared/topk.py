@@ -29,18 +29,22 @@ def _count_bits(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _transpose(words: tl.tuple, STEP: tl.constexpr) -> Any:
-    """Swap blocks of STEP bits between words STEP apart, and so on down to single bits."""
-    LOW: tl.constexpr = 0xFFFFFFFF // (2**STEP + 1)
-    HIGH: tl.constexpr = 0xFFFFFFFF - LOW
+def _transpose(words: tl.tuple, one: tl.tensor, STEP: tl.constexpr) -> Any:
+    """Swap blocks of STEP bits between words STEP apart, and so on down to single bits.
+
+    The compiler must not know that `one` is 1: two constant masks take two instructions, but a mask and its
+    complement take one.
+    """
+    low = one * (0xFFFFFFFF // (2**STEP + 1))
+    high = low ^ 0xFFFFFFFF
     swapped = ()
     for i in tl.static_range(len(words)):
         if i & STEP:
-            swapped += (words[i - STEP] >> STEP & LOW | words[i] & HIGH,)
+            swapped += (words[i - STEP] >> STEP & low | words[i] & high,)
         else:
-            swapped += (words[i] & LOW | words[i + STEP] << STEP & HIGH,)
+            swapped += (words[i] & low | words[i + STEP] << STEP & high,)
     if STEP > 1:
-        return _transpose(swapped, STEP // 2)
+        return _transpose(swapped, one, STEP // 2)
     else:
         return swapped
 
@@ -61,56 +65,88 @@ def _unbind(x: tl.tensor) -> Any:
 
 
 @triton.jit
-def _load_planes(start: tl.tensor, lane: tl.tensor, columns: tl.tensor) -> Any:
-    """Bit j of plane b is bit b of the score in column `j * lanes + lane`."""
+def _load_planes(start: tl.tensor, columns: tl.tensor, LANES: tl.constexpr, RUN: tl.constexpr) -> Any:
+    """The lanes take RUN columns each, in turns. Bit j of plane b is bit b of a lane's j-th score.
+
+    Columns past the end are NaN and, coming last, lose every tie.
+    """
+    ROWS: tl.constexpr = start.shape[0]
     BITS: tl.constexpr = start.dtype.element_ty.primitive_bitwidth
-    column = tl.arange(0, 32)[:, None, None] * lane.shape[1] + lane[None, :, :]
-    # If they looked aligned, threads would load runs of columns and then have to trade them.
-    pointers = tl.multiple_of(start[None, :, :] + column, [1, 1, 1])
-    words = _bits_of(tl.load(pointers, column < columns, 0.0)).permute(1, 2, 0)
+    column = tl.arange(0, 32 // RUN)[:, None, None] * (LANES * RUN) + tl.arange(0, LANES * RUN)[None, None, :]
+    pointers = start.to(tl.pointer_type(tl.int16 if BITS == 16 else tl.int32))[None, :, :] + column
+    # If they looked better aligned, threads would load longer runs and then have to trade them.
+    pointers = tl.multiple_of(pointers, [1, 1, RUN * BITS // 8])
+    inside = column < columns // RUN * RUN  # shows the compiler that a run is one load
+    words = _bits_of(tl.load(pointers, inside, -1))
+    words = words.reshape(32 // RUN, ROWS, LANES, RUN).permute(1, 2, 0, 3).reshape(ROWS, LANES, 32)
     if BITS == 16:
         low, high = _halves(words)
         words = low | high << 16
-    return _transpose(_unbind(words), BITS // 2)
+    return _transpose(_unbind(words), tl.minimum(columns, 1).to(tl.uint32), BITS // 2)
 
 
 @triton.jit
-def _narrow(state: tl.tuple, ahead: tl.tensor) -> Any:
-    """The open entries in `ahead` outrank the others: either they hold the threshold, or they are all kept."""
-    kept, undecided, wanted = state
-    leaders = undecided & ahead
-    count = tl.sum(_count_bits(leaders), 1, keep_dims=True)
-    enough = count >= wanted
-    return (
-        tl.where(enough, kept, kept | leaders),
-        tl.where(enough, leaders, undecided ^ leaders),
-        tl.where(enough, wanted, wanted - count),
-    )
+def _narrow(bounds: tl.tuple, ahead: tl.tensor, topk: tl.tensor) -> Any:
+    """The top k include all of `sure` and lie within `possible`. Between the two, `ahead` outranks the rest."""
+    sure, possible = bounds
+    trial = sure | possible & ahead
+    enough = tl.sum(_count_bits(trial), 1, keep_dims=True) >= topk
+    return tl.where(enough, sure, trial), tl.where(enough, trial, possible)
 
 
 @triton.jit
-def _emit(result: tl.tensor, column: tl.tensor, keep: tl.tensor, inside: tl.tensor, listed: tl.tensor) -> tl.tensor:
-    """Write part of a mask or, if `result` is int32, append to a list of `listed` columns. Returns its new length."""
+def _break_ties(bounds: tl.tuple, topk: tl.tensor, HIGH: tl.constexpr, LOW: tl.constexpr) -> Any:
+    """By bits HIGH - 1 to LOW of a score's number in its lane."""
+    for bit in tl.static_range(HIGH - 1, LOW - 1, -1):
+        bounds = _narrow(bounds, tl.full((), 0xFFFFFFFF // (2**2**bit + 1), tl.uint32), topk)
+    return bounds
+
+
+@triton.jit
+def _emit(
+    result: tl.tensor, column: tl.tensor, keep: tl.tensor, inside: tl.tensor, listed: tl.tensor, RUN: tl.constexpr
+) -> tl.tensor:
+    """Write part of a mask or, if `result` is int32, append to a list of `listed` columns. Returns its new length.
+
+    `keep` has a bit for each of the RUN columns from `column` on.
+    """
     if result.dtype.element_ty == tl.int32:
-        tl.store(result + listed + tl.cumsum(keep, 1) - 1, column, inside & (keep != 0))
-        listed += tl.sum(keep, 1, keep_dims=True)
+        count = keep if RUN == 1 else _count_bits(keep.to(tl.uint32))
+        place = listed + tl.cumsum(count, 1) - count
+        for i in tl.static_range(RUN):
+            tl.store(result + place, column + i, inside & (keep >> i & 1 != 0))
+            place += keep >> i & 1
+        listed += tl.sum(count, 1, keep_dims=True)
+    elif RUN == 4:
+        # The product has bit i at the bottom of byte i.
+        tl.store((result + column).to(tl.pointer_type(tl.int32)), keep * 0x204081 & 0x01010101, inside)
     else:
         tl.store(result + column, keep, inside)
     return listed
 
 
-@triton.jit(do_not_specialize=["total", "heads", "rows", "columns", "topk", "width"])
+# RUN_BITS says all that matters of the scores' alignment. Triton would specialise on the members of a `Strided`.
+@triton.jit(
+    do_not_specialize=(*Strided._fields[1:], "total", "heads", "rows", "columns", "topk", "width"),
+    do_not_specialize_on_alignment=["data"],
+)
 def select_in_registers(
-    scores: Strided, result: tl.tensor, total: tl.tensor, heads: tl.tensor, rows: tl.tensor, columns: tl.tensor,
-    topk: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, LANE_BITS: tl.constexpr,
+    data: tl.tensor, batch_stride: tl.tensor, head_stride: tl.tensor, row_stride: tl.tensor, result: tl.tensor,
+    total: tl.tensor, heads: tl.tensor, rows: tl.tensor, columns: tl.tensor, topk: tl.tensor, width: tl.tensor,
+    ROWS: tl.constexpr, LANE_BITS: tl.constexpr, RUN_BITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each lane holds 32 scores of a row as bit planes, so one instruction compares them all."""
+    """Each lane holds 32 scores of a row as bit planes, so one instruction compares them all.
+
+    A run is one or four columns, to which the rows must be aligned at both ends.
+    """
     LANES: tl.constexpr = 2**LANE_BITS
-    BITS: tl.constexpr = scores.data.dtype.element_ty.primitive_bitwidth
-    MANTISSA: tl.constexpr = scores.data.dtype.element_ty.fp_mantissa_width
+    RUN: tl.constexpr = 2**RUN_BITS
+    BITS: tl.constexpr = data.dtype.element_ty.primitive_bitwidth
+    MANTISSA: tl.constexpr = data.dtype.element_ty.fp_mantissa_width
+    scores = Strided(data, batch_stride, head_stride, row_stride)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     lane = tl.arange(0, LANES)[None, :]
-    planes = _load_planes(nth_row(scores, tl.minimum(row, total - 1), heads, rows), lane, columns)
+    planes = _load_planes(nth_row(scores, tl.minimum(row, total - 1), heads, rows), columns, LANES, RUN)
 
     none = tl.zeros([ROWS, LANES], tl.uint32)
     every = none + 0xFFFFFFFF
@@ -124,23 +160,21 @@ def select_in_registers(
     number = top_exponent & fraction ^ every
     negative = planes[BITS - 1] & (fraction | some_exponent)
 
-    held = (columns - lane + LANES - 1) // LANES
-    present = tl.where(held > 0, every >> (32 - tl.maximum(held, 1)).to(tl.uint32), none)
-    state = _narrow((none, present, tl.zeros([ROWS, 1], tl.int32) + topk), (negative ^ every) & number)
+    bounds = _narrow((none, tl.where(topk > 0, every, none)), (negative ^ every) & number, topk)
     for bit in tl.static_range(BITS - 2, -1, -1):
-        state = _narrow(state, (planes[bit] ^ negative) & number)
-    for bit in tl.static_range(4, -1, -1):
-        state = _narrow(state, none + 0xFFFFFFFF // (2**2**bit + 1))
+        bounds = _narrow(bounds, (planes[bit] ^ negative) & number, topk)
+    # From its top bit down, a column is its run's number in its lane, the lane, and its place in the run.
+    bounds = _break_ties(bounds, topk, 5, RUN_BITS)
     for bit in tl.static_range(LANE_BITS - 1, -1, -1):
-        state = _narrow(state, tl.where(lane >> bit & 1 == 0, every, none))
-    kept, last, wanted = state
-    kept |= tl.where(wanted > 0, last, none)
+        bounds = _narrow(bounds, tl.where(lane >> bit & 1 == 0, every, none), topk)
+    _, kept = _break_ties(bounds, topk, RUN_BITS, 0)
 
     result += row.to(tl.int64) * width
     listed = tl.zeros([ROWS, 1], tl.int32)
-    for first in range(0, columns, LANES):
-        listed = _emit(result, first + lane, (kept & 1).to(tl.int32), (row < total) & (first + lane < columns), listed)
-        kept >>= 1
+    for first in range(0, columns, LANES * RUN):
+        column, keep = first + lane * RUN, (kept & 2**RUN - 1).to(tl.int32)
+        listed = _emit(result, column, keep, (row < total) & (column < columns), listed, RUN)
+        kept >>= RUN
 
 
 @triton.jit
@@ -178,5 +212,5 @@ def select_by_passes(
         key = _load_keys(start, first + lane, columns)
         tied = (key == threshold).to(tl.int32)
         keep = tl.where(key > threshold, 1, tl.where(tl.cumsum(tied, 1) <= open_ties, tied, 0))
-        listed = _emit(result, first + lane, keep, first + lane < columns, listed)
+        listed = _emit(result, first + lane, keep, first + lane < columns, listed, 1)
         open_ties -= tl.sum(tied)
