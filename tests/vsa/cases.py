@@ -107,6 +107,7 @@ GPU_PARITY = {
     "packed-many": Packed(_SEGMENTS, heads=3, spare_tokens=5),
     "packed-e128": Packed([Segment(300, 200, (128, 100, 128), (65, 128, 9))] * 2, block=128),
     "video-many": many_videos(),
+    "video-many-narrow": many_videos(sizes=(1, 16, 17, 31, 32, 33, 64) * 3, q_sizes=(1, 15, 16, 17, 64) * 4),
     "video-many-inference": many_videos(differentiated=()),
     "video-many-no-gate-bshd": many_videos(gate="none", bshd=True),
     "video-many-fp32-gate": many_videos(gate="float32"),

@@ -17,6 +17,8 @@ from ..shared.strided import Strided, head_start
 from ..shared.tiles import Place
 from .compat import start_bulk_load, start_load, sync_warps
 
+PAIR_LAYOUT = constexpr(gl.NVMMASharedLayout(0, 32, rank=1))
+
 
 class Source(NamedTuple):
     """One head of a tensor."""
@@ -24,6 +26,14 @@ class Source(NamedTuple):
     descriptor: Any
     start: Any
     row_bytes: Any
+
+
+class PairSource(NamedTuple):
+    """The queries' pairs of statistics."""
+
+    descriptor: Any
+    data: Any
+    offset: Any  # of this head
 
 
 @gluon.jit
@@ -47,6 +57,11 @@ def _chunk_layout(dim: int) -> gl.DistributedLinearLayout:
 @gluon.jit
 def new_stages(like: Strided, COUNT: constexpr, DIM: constexpr) -> shared_memory_descriptor:
     return gl.allocate_shared_memory(like.data.dtype.element_ty, [COUNT, TILE, DIM], tile_layout(2))
+
+
+@gluon.jit
+def new_pair_stages(COUNT: constexpr) -> shared_memory_descriptor:
+    return gl.allocate_shared_memory(gl.float32, [COUNT, 2 * TILE], PAIR_LAYOUT)
 
 
 @gluon.jit
@@ -93,7 +108,7 @@ def fetch(
 ) -> None:  # fmt: skip
     """Start loading a tile of each source into one stage, if the plan has that tile.
 
-    `statistics`, if given, is a descriptor, a pointer, the offset of this head's pairs, and their stages.
+    `statistics`, if given, is a `PairSource` and its stages.
     """
     DIM: constexpr = stages[0].shape[2]
     barrier = barriers.index(stage)
@@ -102,7 +117,8 @@ def fetch(
         sync_warps()  # every warp has finished with the stage
         row = entry >> 5 << 4
         if statistics is not None:
-            start_bulk_load(statistics[0], [statistics[2] + 2 * row], barrier, statistics[3].index(stage))
+            pairs, pair_stages = statistics
+            start_bulk_load(pairs.descriptor, [pairs.offset + 2 * row], barrier, pair_stages.index(stage))
         for i in gl.static_range(len(sources)):
             whole = stages[i].index(stage).reshape([1, 1, TILE, DIM])
             start_bulk_load(sources[i].descriptor, [place.batch, place.head, row, 0], barrier, whole)
@@ -111,9 +127,10 @@ def fetch(
         for i in gl.static_range(len(sources)):
             _gather(sources[i], plan, tile, stages[i].index(stage))
         if statistics is not None:
+            pairs, pair_stages = statistics
             half = gl.arange(0, 2 * TILE, gl.BlockedLayout([1], [32], [4], [0]))
             rows, real = rows_in_tile(plan, tile, half // 2)
-            start_load(statistics[3].index(stage), statistics[1] + (statistics[2] + 2 * rows + half % 2), real)
+            start_load(pair_stages.index(stage), pairs.data + (pairs.offset + 2 * rows + half % 2), real)
         async_copy.mbarrier_arrive(barrier)  # holds the phase open until this thread's copies land
         sync_warps()  # every thread holds it before one of them arrives
         mbarrier.arrive(barrier)

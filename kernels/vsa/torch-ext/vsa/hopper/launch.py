@@ -9,7 +9,7 @@ from ..shared.slabs import Bound
 from ..shared.strided import Strided, strided
 from ..shared.tiles import Gradient, Outputs
 from . import backward, forward
-from .fetch import tile_layout
+from .fetch import PAIR_LAYOUT, tile_layout
 
 _TILE_LAYOUT = tile_layout(4)
 
@@ -48,7 +48,7 @@ def gradients(
     dq: Gradient, dk: Gradient, dv: Gradient,
 ) -> tuple[Bound, Bound]:  # fmt: skip
     queries, keys, values, grads = map(_aligned, (q, k, v, grad))
-    pairs = TensorDescriptor.from_tensor(statistics, [2 * TILE.value], backward.STATISTICS.value)
+    pairs = TensorDescriptor.from_tensor(statistics, [2 * TILE.value], PAIR_LAYOUT.value)
     for_queries = (queries, grads, *_described(keys), *_described(values), statistics, used_rows, dq)
     for_keys = (keys, values, *_described(queries), *_described(grads), pairs, statistics, q.shape[2], sizes, dk, dv)
     return Bound(backward.query_gradient, for_queries, _options(q)), Bound(

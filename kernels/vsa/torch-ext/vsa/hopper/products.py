@@ -29,14 +29,14 @@ SCORES = constexpr(product_layout(TILE.value))
 
 
 @gluon.jit
-def coordinates(DIM: constexpr, LAYOUT: constexpr) -> Any:
+def coordinates(DIM: constexpr, LAYOUT: constexpr, ROWS: constexpr = TILE) -> Any:
     """A tile's rows and channels."""
-    return gl.arange(0, TILE, gl.SliceLayout(1, LAYOUT))[:, None], gl.arange(0, DIM, gl.SliceLayout(0, LAYOUT))[None, :]
+    return gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None], gl.arange(0, DIM, gl.SliceLayout(0, LAYOUT))[None, :]
 
 
 @gluon.jit
-def load_own(x: Strided, place: Place, DIM: constexpr) -> tensor:
-    row, channel = coordinates(DIM, memory_layout(DIM))
+def load_own(x: Strided, place: Place, DIM: constexpr, ROWS: constexpr = TILE) -> tensor:
+    row, channel = coordinates(DIM, memory_layout(DIM), ROWS)
     return gl.load(tile_at(x, place, row, channel))
 
 
