@@ -6,6 +6,8 @@ import torch
 
 from dropin.suites.nvfp4.cases import Dequantize, Interleave, Linear, Product, Quantize
 
+from ..harness.sass import sass_of
+
 F16, F32, E4M3 = torch.float16, torch.float32, torch.float8_e4m3fn
 LAYOUTS = {"128x4": 0, "8x4": 1, "linear": 2}
 
@@ -142,7 +144,7 @@ def compiled_calls(kernel, path):
 
 def check_binary(binary):
     if binary.name == "multiply_tiles":
-        sass = binary.asm["sass"]
+        sass = sass_of(binary)
         # When ptxas gives up on overlapping products, it waits for each one, and says so only in its log.
         assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in sass
         # One thread releases a stage for its warpgroup, so Gluon must make the warps meet first.

@@ -12,6 +12,8 @@ import torch
 
 from dropin.suites.vsa.cases import Packed, Pool, Raster, Segment, Sparse, TopK, Video
 
+from ..harness.sass import sass_of
+
 FP16, FP32 = torch.float16, torch.float32
 SMALL = {"dtype": FP16, "dim": 64}
 
@@ -121,7 +123,10 @@ GPU_PARITY = {
     "raster-e128-no-gate": Raster((5, 14, 17), 0.7, (2, 8, 8), gate=False, heads=2),
 }
 
-REPLAYED = ["pool-many", "topk-many", "sparse-many", "sparse-many-indices", "packed-many", "video-many", "raster-many"]
+REPLAYED = [
+    *("pool-many", "topk-many", "sparse-many", "sparse-many-indices", "packed-many"),
+    *("video-many", "video-many-narrow", "raster-many"),
+]
 
 TRACED = ["pool", "topk-columns", "sparse-columns", "packed-full-query-blocks", "video-inference", "raster"]
 
@@ -164,7 +169,7 @@ def check_binary(binary):
     if "wgmma" not in binary.asm.get("ptx", ""):
         return
     # Only the products that take the weights have a transposed right side.
-    products = re.findall(r"HGMMA\S+ R\d+, (?:(R\d+), )?gdesc\[\w+\](\.tnspB)?", binary.asm["sass"])
+    products = re.findall(r"HGMMA\S+ R\d+, (?:(R\d+), )?gdesc\[\w+\](\.tnspB)?", sass_of(binary))
     runs = [{left for left, _ in run} - {""} for _, run in itertools.groupby(products, key=lambda each: each[1])]
     assert len(runs) >= 2
     for own, weights in itertools.pairwise(runs):

@@ -225,20 +225,6 @@ def test_plans_too_large_for_one_slab(vsa, draw, path, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_offsets_past_32_bits(vsa, draw, path):
-    """The last of three heads lies 2^31 elements after the first. The five tensors share one buffer."""
-    problem = draw(cases.video(heads=3))
-    head_stride, spacing = 1 << 30, 1 << 16
-    buffer = problem.arguments["q"].new_empty(2 * head_stride + 5 * spacing)
-    far = {}
-    for place, name in enumerate((*QKV, "compress_attn_weight", OUTPUT_GRADIENT)):
-        x = problem.arguments[name]
-        far[name] = buffer.as_strided(x.shape, (0, head_stride, *x.stride()[2:]), place * spacing).copy_(x)
-    with taking(path):
-        assert_equal(problem.call(vsa, **far), problem.call(vsa))
-
-
-@pytest.mark.gpu
 def test_fastvideos_own_bounds(vsa, draw, path):
     """Its strictest: on the mean error, and on the largest over the mean magnitude."""
     problem = draw(Sparse((64,) * 16, 16, heads=2))

@@ -77,7 +77,7 @@ def prepare_backward(
                 rows, strided(sparse), lse, statistics, used_rows, _given(coarse, sparse), _given(coarse_gradient, lse),
                 strided(_given(gate, sparse)), strided(_given(gate_gradient, sparse)),
                 float(coarse is not None), float(gate is not None), float(gate_gradient is not None),
-                heads, tiles, block // TILE.value, dim, next_power_of_2(dim), num_stages=1,
+                heads, tiles, block // TILE.value, dim, next_power_of_2(dim), num_stages=1, enable_fp_fusion=True,
             )  # fmt: skip
     return Prepared(rows.data.to(sparse.dtype), statistics, used_rows, coarse_gradient)
 

@@ -30,6 +30,7 @@ def _launch(kernel: Any, source: Tensor, sizes: Tensor, block: int, result: Tens
         rows = min(next_power_of_2(block), 128 // source.element_size())
         with torch.cuda.device_of(source):
             kernel[batch * heads * len(sizes), cdiv(dim, channels)](
-                strided(source), sizes, result, heads, len(sizes), block, dim, rows, channels, num_warps=1, num_stages=1
-            )
+                strided(source), sizes, result, heads, len(sizes), block, dim, rows, channels,
+                num_warps=1, num_stages=1, enable_fp_fusion=True,
+            )  # fmt: skip
     return result

@@ -43,7 +43,7 @@ def _select_top(scores: Tensor, topk: int, result: Tensor) -> None:
     source = strided(scores)
     with torch.cuda.device_of(scores):
         if columns > _MOST_COLUMNS_IN_REGISTERS:
-            select_by_passes[(total,)](source, result, *shape, 4096, num_warps=8)
+            select_by_passes[(total,)](source, result, *shape, 4096, num_warps=8, enable_fp_fusion=True)
         else:
             # A lane holds 32 columns. Short rows share a warp, and long ones give each thread two lanes.
             lane_bits = 1 if columns <= 64 else max((columns - 1).bit_length() - 5, 5)
@@ -52,8 +52,9 @@ def _select_top(scores: Tensor, topk: int, result: Tensor) -> None:
             offsets = (source.data.data_ptr() // scores.element_size(), *source[1:], columns)
             run_bits = 0 if any(offset % 4 for offset in offsets) else 2
             select_in_registers[(-(-total // rows_at_once),)](
-                *source, result, total, *shape, rows_at_once, lane_bits, run_bits, num_warps=warps
-            )
+                *source, result, total, *shape, rows_at_once, lane_bits, run_bits,
+                num_warps=warps, enable_fp_fusion=True,
+            )  # fmt: skip
 
 
 def select_by_mask(mask: Tensor) -> Selection:
@@ -78,7 +79,9 @@ def _list_marked(mask: Tensor, width: int) -> Selection:
     if not indices.numel():
         return Selection(indices, counts.zero_())
     with torch.cuda.device_of(mask):
-        list_marked[(counts.numel(),)](strided(mask), indices, counts, *mask.shape[1:], width, num_warps=1)
+        list_marked[(counts.numel(),)](
+            strided(mask), indices, counts, *mask.shape[1:], width, num_warps=1, enable_fp_fusion=True
+        )
     return Selection(indices, counts)
 
 
@@ -89,6 +92,6 @@ def _mark_listed(indices: Tensor, counts: Tensor, columns: int, transposed: bool
     if mask.numel() and width:
         with torch.cuda.device_of(indices):
             mark_listed[(math.prod(heads) * rows,)](
-                indices, counts, mask, rows, columns, width, transposed, num_warps=1
+                indices, counts, mask, rows, columns, width, transposed, num_warps=1, enable_fp_fusion=True
             )
     return mask

@@ -34,7 +34,7 @@ def _described(x: Strided) -> tuple[TensorDescriptor, Strided]:
 
 
 def _options(q: Tensor) -> dict[str, int]:
-    return {"DIM": q.shape[3], "num_warps": 4, "enable_fp_fusion": True}
+    return {"DIM": q.shape[3], "num_warps": 4}
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, outputs: Outputs) -> Bound:

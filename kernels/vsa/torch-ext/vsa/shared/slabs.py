@@ -28,7 +28,10 @@ def run_in_slabs(planner: Bound, attention: Bound, own: Tensor, block: int, most
     plans = Plans(own.new_empty((slab, width), dtype=torch.int32), width)
     for first in range(0, blocks, slab):
         count = min(slab, blocks - first)
-        planner.kernel[(count,)](plans, first, *planner.arguments, tiles_per_block, **planner.options)
-        attention.kernel[(count * tiles_per_block,)](
-            plans, first, heads, slots // TILE.value, tiles_per_block, *attention.arguments, **attention.options
+        planner.kernel[(count,)](
+            plans, first, *planner.arguments, tiles_per_block, enable_fp_fusion=True, **planner.options
         )
+        attention.kernel[(count * tiles_per_block,)](
+            plans, first, heads, slots // TILE.value, tiles_per_block, *attention.arguments,
+            enable_fp_fusion=True, **attention.options,
+        )  # fmt: skip
