@@ -107,6 +107,20 @@ def test_chart_shows_each_peer_and_no_wrong_result(tmp_path):
         chart.draw_chart(report, tmp_path / "none.svg")
 
 
+def test_saved_runs_share_a_chart_only_if_they_shared_a_card(tmp_path):
+    pytest.importorskip("matplotlib")
+    record = {"us": 1.0, "peers": {"Peer": {"us": 2.0}}, "speedup": 2.0}
+    paths = [tmp_path / name for name in ("first", "second", "unwanted", "elsewhere")]
+    for path, card in zip(paths, "AAAB", strict=True):
+        path.write_text(json.dumps({"device": card, "versions": {}, "cases": {f"kernel/{path.name}": record}}))
+
+    bench.chart_saved(re.compile("first|second"), paths[:3], tmp_path / "speed.svg")
+    texts = set(ElementTree.parse(tmp_path / "speed.svg").getroot().itertext())
+    assert texts & {path.name for path in paths} == {"first", "second"}
+    with pytest.raises(SystemExit, match=r"elsewhere was measured on .*B"):
+        bench.chart_saved(re.compile(""), paths, tmp_path / "speed.svg")
+
+
 @pytest.mark.gpu
 def test_overhead_compiles_afresh():
     *_, row = output_of("-m", "dropin", "overhead", "sconv/decode-b").splitlines()

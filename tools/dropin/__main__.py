@@ -25,9 +25,14 @@ def _check(options: argparse.Namespace) -> None:
 
 
 def _bench(options: argparse.Namespace) -> None:
-    from .bench import bench
+    from .bench import bench, chart_saved
 
-    bench(options.pattern, options.skip, options.json, options.chart)
+    if not options.saved:
+        bench(options.pattern, options.skip, options.json, options.chart)
+    elif options.chart and not options.json:
+        chart_saved(options.pattern, options.saved, options.chart)
+    else:
+        sys.exit("--saved needs --chart, and takes no --json")
 
 
 def _overhead(options: argparse.Namespace) -> None:
@@ -67,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--skip", type=_regex, default="^$", help="regex on the names of peers to leave out")
     command.add_argument("--json", type=Path, help="write every figure to this file")
     command.add_argument("--chart", type=Path, help="draw the speed against each peer in this SVG or PNG file")
+    command.add_argument("--saved", type=Path, nargs="+", help="time nothing, and chart these files from --json")
     command.set_defaults(run=_bench)
 
     command = commands.add_parser(

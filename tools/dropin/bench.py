@@ -29,8 +29,8 @@ def bench(
     cases = select("benchmarks", pattern)
     if device != "cuda":
         sys.exit("dropin bench needs a GPU, with TRITON_INTERPRET unset; dropin check runs without one")
-    if chart_path and not find_spec("matplotlib"):
-        sys.exit("--chart needs matplotlib, which is not installed")
+    if chart_path:
+        from .chart import draw_chart  # before the long run, since matplotlib is optional
     peak_flops, peak_bytes = card_limits()
     card = torch.cuda.get_device_name()
     print(f"{card}: matmul {peak_flops / 1e12:.0f} TFLOP/s, copy {peak_bytes / 1e9:.0f} GB/s")
@@ -56,9 +56,20 @@ def bench(
     if wrong := [name for name, record in records.items() if "wrong" in record]:
         sys.exit(f"wrong results: {', '.join(wrong)}")
     if chart_path:
-        from .chart import draw_chart
-
         draw_chart(report, chart_path)
+
+
+def chart_saved(pattern: re.Pattern[str], json_paths: list[Path], chart_path: Path) -> None:
+    """One chart of several runs. Of a case that was run twice, the later file's figures count."""
+    from .chart import draw_chart
+
+    reports = [json.loads(path.read_text()) for path in json_paths]
+    first, *others = ((report["device"], report["versions"]) for report in reports)
+    for path, setup in zip(json_paths[1:], others, strict=True):
+        if setup != first:
+            sys.exit(f"{path} was measured on {setup}, but {json_paths[0]} on {first}")
+    cases = {name: record for report in reports for name, record in report["cases"].items() if pattern.search(name)}
+    draw_chart(reports[0] | {"cases": cases}, chart_path)
 
 
 def race(kernel: ModuleType, workload: Workload, skipped_peers: re.Pattern[str]) -> dict[str, Any]:
