@@ -48,11 +48,7 @@ def _draw_panel(panel: Axes, kernel: str, cases: Ratios) -> None:
     least = [min(ratios.values()) for ratios in cases.values()]
     panel.barh(range(len(cases)), [ratio - 1 for ratio in least], left=1, height=0.6, color="0.82")
     for row, ratio in enumerate(least):
-        side = 1 if ratio < 1 else -1
-        alignment = "left" if ratio < 1 else "right"
-        panel.annotate(
-            f"{ratio:.2f}", (1, row), (7 * side, 0), textcoords="offset points", ha=alignment, va="center", fontsize=8
-        )
+        panel.text(0.01, row, f"{ratio:.2f}", transform=panel.get_yaxis_transform(), va="center", fontsize=8)
     peers = dict.fromkeys(peer for ratios in cases.values() for peer in ratios)
     for peer, marker, colour in zip(peers, _MARKERS, _COLOURS, strict=False):
         points = {row: ratios[peer] for row, ratios in enumerate(cases.values()) if peer in ratios}
@@ -60,7 +56,7 @@ def _draw_panel(panel: Axes, kernel: str, cases: Ratios) -> None:
     panel.axvline(1, color="black", linewidth=0.8)
     panel.set_xscale("log", base=2)
     panel.xaxis.set_major_formatter("{x:g}x")
-    panel.update_datalim([(0.8, 0)])  # room for the figures
+    panel.update_datalim([(0.85 * min(1, *least), 0)])  # room for the figures
     panel.set_yticks(range(len(cases)), list(cases), fontsize=8)
     panel.set_ylim(len(cases) - 0.2, -0.8)
     panel.set_title(kernel, loc="left", fontsize=10, fontweight="bold", pad=3)
