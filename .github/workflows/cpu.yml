@@ -15,7 +15,7 @@ concurrency:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 45
     env:
       # The CUDA build of torch is several gigabytes, and pins its own Triton.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
@@ -24,4 +24,4 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: .ci/run
+      - run: .ci/run --all-targets
