@@ -14,7 +14,7 @@ CHARTED += m(1|16)-n28672-.* m(256|35328|32760)-.* prefill-8x2048-d6144 decode-b
 BIN := $(VENV)/bin
 READY := $(VENV)/installed
 
-.PHONY: check test bench chart overhead build lint clean
+.PHONY: check test bench chart overhead build sync lint clean
 
 check: build
 	$(BIN)/dropin check $(ARGS)
@@ -33,6 +33,11 @@ overhead: $(READY)
 
 build: $(READY)
 	$(BIN)/dropin build
+
+sync:
+	for package in $(dir $(wildcard kernels/*/torch-ext/*/__init__.py)); do \
+		rm -rf $${package}_runtime && mkdir $${package}_runtime && cp runtime/*.py $${package}_runtime; \
+	done
 
 lint: $(READY)
 	$(BIN)/ruff check

@@ -5,8 +5,8 @@ import os
 from collections import defaultdict
 
 import pytest
+import triton
 
-from dropin.paths import SHARED
 from dropin.project import ROOT, kernel_names, python_name
 
 from .harness.discovery import cases_of
@@ -19,7 +19,7 @@ MOST_VARIANTS_IN_A_SWEEP = {"portable": 1, "hopper": 4}
 BUILDS = [(name, target, "portable") for name in kernel_names() for target in TARGETS] + [
     (name, "sm_90", "hopper")
     for name in kernel_names()
-    if (ROOT / "kernels" / name / "torch-ext" / python_name(name) / "hopper").is_dir()
+    if any((ROOT / "kernels" / name / "torch-ext" / python_name(name)).glob("*/hopper"))
 ]
 
 
@@ -35,11 +35,15 @@ def test_compiles(kernel_name, target, wanted_path, tmp_path):
     assert report["compiled"]
     *_, shared_memory = TARGETS[target]
     for call in report["compiled"] + report.get("swept", []):
-        paths = {launch["path"] for launch in call["launches"]} - {SHARED}
+        paths = {launch["path"] for launch in call["launches"]} - {None}
         assert call["launches"] and paths == set(call["paths"]), call
         for launch in call["launches"]:
             assert launch["shared_memory"] <= shared_memory, call
             assert launch["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, call
+            assert launch["folder"] in (None, launch["path"] or "portable"), call
+            if launch["folder"] == "hopper":
+                on_oldest, on_later = cases_of(kernel_name).SPILL_BUDGETS[launch["name"]]
+                assert launch["spills"] <= (on_oldest if triton.__version__.startswith("3.6") else on_later), launch
 
     variants = defaultdict(set)
     for call in report.get("swept", []):

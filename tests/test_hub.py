@@ -58,8 +58,11 @@ def test_umbrella_holds_every_kernel(load_kernel):
 
 
 def test_every_kernel_has_the_same_runtime():
-    copies = [Kernel.open(ROOT / "kernels" / name).package / "_runtime.py" for name in kernel_names()]
-    assert len({copy.read_bytes() for copy in copies}) == 1
+    copies = [Kernel.open(ROOT / "kernels" / name).package / "_runtime" for name in kernel_names()]
+    original, *others = [
+        {file.name: file.read_bytes() for file in folder.glob("*.py")} for folder in (ROOT / "runtime", *copies)
+    ]
+    assert original and others == [original] * len(copies), "run `make sync`"
 
 
 @pytest.mark.host

@@ -21,6 +21,7 @@ from .test_parity import assert_same_bits, run
 
 REPEATS = 200
 MOST_VARIANTS = 8
+MOST_PLANS = 8  # in 130 steps of a decode loop
 
 
 class RecordingOps(TorchDispatchMode):
@@ -79,12 +80,13 @@ def test_compiles_with_dynamic_sizes(load_kernel, compile_whole, device, path, k
 
 
 @pytest.mark.host
-def test_a_sweep_of_the_batch_compiles_few_variants():
-    output = output_of("-m", "tests.harness.sweep", environment=os.environ | {"TRITON_INTERPRET": "0"})
-    variants = json.loads(output.splitlines()[-1])
-    swept = {tuple(name.split("/")[:2]) for name in variants}
-    assert swept == {(kernel, case) for kernel in kernel_names() for case in cases_of(kernel).BATCHED}
-    assert {name: count for name, count in variants.items() if count > MOST_VARIANTS} == {}
+@pytest.mark.parametrize("kernel_name", kernel_names())
+def test_changing_sizes_need_few_variants_and_plans(kernel_name):
+    output = output_of("-m", "tests.harness.sweep", kernel_name, environment=os.environ | {"TRITON_INTERPRET": "0"})
+    report, cases = json.loads(output.splitlines()[-1]), cases_of(kernel_name)
+    for kind, table, most in (("variants", cases.BATCHED, MOST_VARIANTS), ("plans", cases.GROWING, MOST_PLANS)):
+        assert {name.split("/")[0] for name in report[kind]} == set(table)
+        assert {name: count for name, count in report[kind].items() if count > most} == {}
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """Every public function meets empty, strided, huge and wrong tensors, one argument at a time."""
 
+import inspect
 import re
 from dataclasses import replace
 from functools import partial
@@ -24,15 +25,12 @@ def operands(problem):
     return [(name, tensor) for name, tensor in problem.tensors().items() if name not in problem.scratch]
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("kernel_name", kernel_names())
 def test_every_function_is_probed(load_kernel, device, kernel_name):
     kernel, cases = load_kernel(kernel_name), cases_of(kernel_name)
-    tested, probed = (
-        {make_problem(name, case, kernel, device).function for name, case in table.items()}
-        for table in (cases.PARITY, cases.PROBED)
-    )
-    assert tested == probed
+    exported = {name for name in kernel.__all__ if inspect.isfunction(getattr(kernel, name))} - {"explain", "warm_up"}
+    probed = {make_problem(name, case, kernel, device).function for name, case in cases.PROBED.items()}
+    assert exported - probed == set(cases.UNPROBED)
 
 
 @pytest.mark.parametrize(("kernel_name", "case_name"), EMPTY)
@@ -44,9 +42,10 @@ def test_an_empty_batch(load_kernel, device, path, kernel_name, case_name):
 
 
 def assert_right_or_refused(kernel, problem, path, views):
-    """`views` yields an argument's name, and its values in another layout."""
+    """`views` yields an argument's name, and its values in another layout. Returns whether each was refused."""
     expected = run(kernel, problem, path)
     judge(kernel, problem, expected)
+    refusals = []
     for name, view in views:
         note = f"{name} with strides {view.stride()}"
         try:
@@ -54,15 +53,17 @@ def assert_right_or_refused(kernel, problem, path, views):
                 results = replace(problem, arguments=problem.arguments | {name: view}).call(kernel)
         except ValueError as error:
             assert name in str(error) and "strides" in str(error), note
+            refusals.append(True)
             continue
+        refusals.append(False)
         # Another layout may take another path, and so round differently.
         if not all(torch.equal(bits(result), bits(wanted)) for result, wanted in zip(results, expected, strict=True)):
             print(note)  # shown if the next line fails
             judge(kernel, problem, results)
         del view, results
+    return refusals
 
 
-@pytest.mark.gpu
 @each_case("PROBED")
 def test_any_strides_are_followed_or_refused(load_kernel, device, path, kernel_name, case_name, case):
     kernel = load_kernel(kernel_name)
@@ -74,7 +75,8 @@ def test_any_strides_are_followed_or_refused(load_kernel, device, path, kernel_n
             for spaced_dims in dict.fromkeys(filter(None, [dims[:1], dims[:-1], dims[-1:]])):
                 yield name, spaced(tensor, spaced_dims)
 
-    assert_right_or_refused(kernel, problem, path, views())
+    refusals = assert_right_or_refused(kernel, problem, path, views())
+    assert all(refusals) == (problem.function in cases_of(kernel_name).CONTIGUOUS_ONLY)
 
 
 @pytest.mark.gpu
@@ -103,7 +105,7 @@ def faults(tensor):
             yield dim, tensor.narrow(dim, 0, size - 1).clone()
 
 
-def refuse_launch(name, fault, _function):
+def refuse_launch(name, fault, _launch):
     pytest.fail(f"{name}:{fault} reached a launch")
 
 
@@ -113,6 +115,8 @@ def test_a_wrong_tensor_is_refused_before_any_launch(load_kernel, device, kernel
     problem = make_problem(case_name, case, kernel, device)
     arguments = {name: value for name, value in problem.arguments.items() if name != OUTPUT_GRADIENT}
     tensors = {name: tensor for name, tensor in problem.tensors().items() if name in arguments}
+    # A good call comes first, so that each bad one meets its plan.
+    problem.forward(kernel)()
     originals = [tensor.clone() for tensor in tensors.values()]
     accepted = cases_of(kernel_name).ACCEPTED.get(problem.function, "").split()
 

@@ -5,11 +5,16 @@ GPU_PARITY      name -> case; too large for the interpreter
 REPLAYED        names from either, also replayed from a CUDA graph, repeated, and run from two threads
 TRACED          names from PARITY, also run under torch.compile and opcheck; together they call every op
 PROBED          name -> small case, one or more for each function; its tensors are made strided, huge and wrong in turn
+UNPROBED        the other exported functions -> why each needs no such case
+CONTIGUOUS_ONLY the probed functions that refuse every gap in every tensor's strides, as their upstreams do
 ACCEPTED        function -> the "argument:fault" that still make a valid call, such as "cache:0" for fewer slots
 BATCHED         name -> (batch) -> case; run with 0, and their compiled variants are counted from 1 to 512
 compiled_calls  (kernel, path) -> problems that are compiled for every target
 swept_calls     (kernel) -> problems that differ only in batch and length, and so may compile only a few variants
 SWEPT_VARIANTS  optional: Triton function's name -> the variants that it may compile there, if more than usual
+SPILL_BUDGETS   for a kernel with a fast path: each of its Triton functions' names -> the most accesses of local memory
+                that a binary may hold, on the oldest Triton and on later ones
+GROWING         name -> (length) -> case; a decode loop over such lengths must keep to a few plans
 check_binary    optional: (binary) -> None; asserts what the kernel assumes of each cross-compiled binary
 """
 

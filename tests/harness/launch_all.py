@@ -13,6 +13,7 @@ from .discovery import cases_of
 
 def main(kernel_name, path):
     kernel, cases = load(kernel_name), cases_of(kernel_name)
+    kernel._runtime.replay.POOLS_SCRATCH = False
     by_name = cases.PARITY | cases.GPU_PARITY | cases.PROBED
     for name in dict.fromkeys([*cases.PROBED, *cases.REPLAYED, *cases.PARITY]):
         print(name, flush=True)

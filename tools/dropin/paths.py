@@ -1,15 +1,14 @@
 """Choosing a kernel's path, and proving which one ran."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
 import torch
-
-# The subpackage for Triton functions that every path launches, which therefore prove none.
-SHARED = "shared"
 
 
 def available_paths(device: str) -> list[str]:
@@ -17,13 +16,8 @@ def available_paths(device: str) -> list[str]:
     return ["portable", "hopper"] if is_hopper else ["portable"]
 
 
-def path_of(triton_function: Any) -> str:
-    """The subpackage of its kernel that defines a Triton function: "portable", "hopper" or "shared"."""
-    return triton_function.fn.__module__.split(".")[1]
-
-
 def name_paths(taken: set[str]) -> str:
-    return "+".join(sorted(taken)) or SHARED
+    return "+".join(sorted(taken)) or "portable"
 
 
 @contextmanager
@@ -36,26 +30,28 @@ def taking(path: str) -> Iterator[set[str]]:
 
 @contextmanager
 def recording_paths() -> Iterator[set[str]]:
-    """The yielded set collects the path of every Triton function that is launched, but for those of both paths."""
+    """The yielded set collects the path of every launch, but for those of operations that have only one."""
     taken: set[str] = set()
-    with watching_launches(lambda function: taken.update({path_of(function)} - {SHARED})):
+    with watching_launches(lambda launch: taken.update({launch.path} - {None})):
         yield taken
 
 
 @contextmanager
 def watching_launches(watch: Callable[[Any], object]) -> Iterator[None]:
-    """Show `watch` each Triton function before it is launched."""
-    from triton.runtime.interpreter import InterpretedFunction
-    from triton.runtime.jit import JITFunction
-
-    def recording(kind: Any) -> Any:
-        run = kind.run
-
-        def record_and_run(function: Any, *args: Any, **kwargs: Any) -> Any:
-            watch(function)
-            return run(function, *args, **kwargs)
-
-        return mock.patch.object(kind, "run", record_and_run)
-
-    with recording(JITFunction), recording(InterpretedFunction):
+    """Show `watch` each `Launch` of every loaded kernel, before its call writes anything."""
+    watchers = [runtime.launch.WATCHERS for runtime in loaded_runtimes()]
+    if not watchers:
+        raise RuntimeError("no kernel is loaded, so there is nothing to watch")
+    for each in watchers:
+        each.append(watch)
+    try:
         yield
+    finally:
+        for each in watchers:
+            each.remove(watch)
+
+
+def loaded_runtimes() -> list[ModuleType]:
+    """Each loaded kernel's own copy of `_runtime`."""
+    modules = [module for name, module in list(sys.modules.items()) if name.endswith("._runtime")]
+    return [module for module in modules if "rehearsal" in vars(module)]

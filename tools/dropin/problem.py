@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -34,7 +35,7 @@ class Problem:
     sampled_rows: int = 97
     # Whether a fast path, where there is one, must take this call (True), must not (False), or may (None).
     fast: bool | None = True
-    # Whether the call launches only functions that every path shares, and so must take no path at all.
+    # Whether the call is of an operation that has only one path, and so must choose none.
     pathless: bool = False
     # The arguments that the call may leave anything in.
     scratch: Sequence[str] = field(default=())
@@ -73,6 +74,11 @@ class Problem:
             return lambda: self.call(api)
         arguments = self.arguments | self._copy_updated(self.arguments)
         return lambda: _listed(getattr(api, self.function)(**arguments))
+
+    def forward(self, api: Any) -> Callable[[], object]:
+        """The bare function on these very tensors, without the copies, fresh outputs and gradients of `call`."""
+        arguments = {name: value for name, value in self.arguments.items() if name != OUTPUT_GRADIENT}
+        return partial(getattr(api, self.function), **arguments)
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in self.arguments.items() if isinstance(value, Tensor)}

@@ -1,0 +1,74 @@
+"""The choice among an operation's implementations."""
+
+import functools
+import os
+import warnings
+from importlib import import_module
+from typing import Any
+
+import triton
+
+from .device import Device
+from .plan import Choice, Plan
+
+BACKEND = "DROPIN_BACKEND"
+
+# Gluon changes with every release. These are the oldest and newest that the tests compile it with.
+OLDEST_GLUON = (3, 6)
+NEWEST_GLUON = (3, 9)
+
+_ARCHITECTURES = {"hopper": ("sm_90",), "blackwell": ("sm_100", "sm_103", "sm_120", "sm_121")}
+_IN_GLUON = ("hopper",)
+
+
+class Paths:
+    """The subpackages that implement an operation, fastest first and ending in "portable".
+
+    Each has a module `plan` with `build(plan, call)`. All but the last also have `declines(call, device)` there, which
+    gives a reason or None. A path is imported only on a device and a Triton that it suits.
+    """
+
+    def __init__(self, package: str | None, *names: str) -> None:
+        self._package, self._names = str(package), names
+
+    def build(self, plan: Plan, call: Any) -> None:
+        """Add the launches of the first path that takes a checked call."""
+        *faster, path = self._names
+        device, declined = plan.device, {}
+        for name in faster:
+            reason = unavailable(name, device) or self._planner(name).declines(call, device)
+            if reason is None:
+                path = name
+                break
+            declined[name] = reason
+        plan.choices.append(Choice(self._package.rpartition(".")[2], path, declined))
+        outer, plan.path = plan.path, path if faster else None
+        self._planner(path).build(plan, call)
+        plan.path = outer
+
+    def _planner(self, path: str) -> Any:
+        return import_module(f"{self._package}.{path}.plan")
+
+
+def unavailable(path: str, device: Device) -> str | None:
+    """Why no call can take a fast path here."""
+    backend = os.environ.get(BACKEND) or "auto"
+    if backend not in ("auto", "portable"):
+        raise ValueError(f"{BACKEND} must be 'auto' or 'portable', got {backend!r}")
+    if backend == "portable":
+        return f"{BACKEND} is 'portable'"
+    if device.backend == "interpreter":
+        return "Triton's interpreter is on"
+    if device.arch not in _ARCHITECTURES[path]:
+        return f"it needs {' or '.join(_ARCHITECTURES[path])}, and the GPU is {device.arch}"
+    return _gluon_fault(triton.__version__) if path in _IN_GLUON else None
+
+
+@functools.cache
+def _gluon_fault(version: str) -> str | None:
+    """Cached, so that the warning comes once."""
+    if OLDEST_GLUON <= tuple(map(int, version.split(".")[:2])) <= NEWEST_GLUON:
+        return None
+    needs = "needs Triton {}.{} to {}.{}, found {}".format(*OLDEST_GLUON, *NEWEST_GLUON, version)
+    warnings.warn(f"The Hopper path {needs}; taking the slower portable path.", RuntimeWarning, stacklevel=1)
+    return f"it {needs}"

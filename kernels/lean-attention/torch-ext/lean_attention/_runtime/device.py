@@ -1,0 +1,43 @@
+"""All that a plan may know of its device."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+
+# `triton.jit` reads the same setting when it decorates a function, so later changes have no effect.
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+class Device(NamedTuple):
+    backend: str  # "cuda", "hip" or "interpreter"
+    arch: str  # such as "sm_90" or "gfx942"
+    multiprocessors: int
+    shared_memory: int  # bytes that one program may use
+
+    @property
+    def capability(self) -> int:
+        """Such as 90, or 0 on other GPUs and in the interpreter."""
+        return int(self.arch.removeprefix("sm_")) if self.backend == "cuda" else 0
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a launch can start while the one before it still runs."""
+        return self.capability >= 90
+
+
+@functools.cache
+def describe_device(device: torch.device) -> Device:
+    """Call it through this module: tests replace it."""
+    if INTERPRETED:
+        # Large tiles interpret fastest; few multiprocessors let small inputs reach every schedule.
+        return Device("interpreter", "sm_90", 8, 232448)
+    if device.type != "cuda":
+        raise ValueError(f"tensors must be on a GPU unless TRITON_INTERPRET=1 is set, got {device}")
+    driver = triton.runtime.driver.active
+    with torch.cuda.device(device):
+        target = driver.get_current_target()
+    limits = driver.utils.get_device_properties(device.index)
+    arch = f"sm_{target.arch}" if target.backend == "cuda" else target.arch
+    return Device(target.backend, arch, limits["multiprocessor_count"], limits["max_shared_mem"])

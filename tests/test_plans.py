@@ -1,0 +1,185 @@
+"""Planning once and launching directly, in the `_runtime` that every kernel shares."""
+
+import gc
+import itertools
+import math
+import os
+import random
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.overrides import BaseTorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from dropin.project import kernel_names
+
+from .harness.processes import output_of
+from .harness.toy import Call, toy_operation
+
+
+@pytest.fixture
+def runtime(load_kernel):
+    return load_kernel(kernel_names()[0])._runtime
+
+
+@pytest.fixture
+def planned():
+    return []
+
+
+@pytest.fixture
+def toy(runtime, planned):
+    operation = toy_operation(runtime, planned)
+    return lambda x, y, factor=2.0: operation(Call(x, y, factor))
+
+
+@pytest.fixture
+def x(device):
+    return torch.randn(40, 8, device=device)
+
+
+def test_growing_sizes_share_a_plan(toy, planned, x):
+    for rows in range(2, 20):
+        first, second = x[:rows], x[20 : 20 + rows]
+        assert torch.equal(toy(first, second), (-(first + second) * 2).T)
+    assert len(planned) == 1
+
+
+def test_another_layout_constant_or_setting_plans_again(toy, planned, x, monkeypatch):
+    shifted = x.flatten()[1:33].view(4, 8)
+    for first, factor in ((x[:4], 2.0), (x[:4], 2), (x[:4], 3.0), (x[:8:2], 2.0), (shifted, 2.0)) * 2:
+        assert torch.equal(toy(first, x[:4], factor), (-(first + x[:4]) * factor).T)
+    count = len(planned)
+    assert count in (4, 5)  # only a compiled binary cares that a stride of 16 is not 8
+    monkeypatch.setenv("DROPIN_BACKEND", "portable")
+    toy(x[:4], x[:4])
+    assert len(planned) == count + 1
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda y: y[:3], r"y must have shape \[4, 8\], got \[3, 8\]"),
+        (lambda y: y[:, :4], r"y must have shape \[4, 8\], got \[4, 4\]"),
+        (lambda y: y.T.contiguous().T, "y must be contiguous in its last dimension"),
+        (lambda y: y.view(torch.int32), "y must be torch.float32"),
+        (lambda y: y.to("meta"), "y must be on"),
+        (lambda y: y.tolist(), "y must be a tensor, got list"),
+    ],
+)
+def test_a_bad_call_is_refused_after_a_good_one(toy, x, spoil, message):
+    toy(x[:4], x[:4])
+    with pytest.raises((TypeError, ValueError), match=message):
+        toy(x[:4], spoil(x[:4]))
+
+
+@pytest.mark.parametrize("factor", [math.nan, math.inf, torch.tensor(2.0), "2"])
+def test_a_bad_number_is_refused_after_a_good_one(toy, x, factor):
+    toy(x, x)
+    with pytest.raises((TypeError, ValueError), match=r"factor must be .* got (nan|inf|tensor\(2.\)|'2')"):
+        toy(x, x, factor)
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+def test_torch_sees_the_calls_that_it_must(toy, x):
+    toy(x, x)
+    for mode in (FlopCounterMode(display=False), BaseTorchFunctionMode()):
+        with mode:
+            assert toy(x, x) == "traced"
+    fake = FakeTensorMode().from_tensor(x)
+    for other in (fake, x.to("meta"), x.as_subclass(Marked), x.clone().requires_grad_(), x._neg_view()):
+        assert toy(other, other) == "traced"
+    routes = []
+    torch.vmap(lambda rows: routes.append(toy(rows, rows)) or rows)(x[None])
+    assert routes == ["traced"]
+
+
+def test_inference_goes_straight_to_the_plan(toy, x, device):
+    weight, expected = torch.nn.Parameter(x), toy(x, x)
+    for mode in (torch.no_grad(), torch.inference_mode()):
+        with mode, torch.device(device):
+            assert torch.equal(toy(weight, x), expected)
+
+
+def test_plans_are_bounded_and_keep_no_tensor(runtime, planned, x, monkeypatch):
+    monkeypatch.setattr(runtime.operation, "MOST_KEYS", 3)
+    operation, rows = toy_operation(runtime, planned), x[:2].clone()
+    results = [operation(Call(rows, rows, float(factor))) for factor in range(5)]
+    assert len(operation._runs) == 3
+    alive = [weakref.ref(each) for tensor in (rows, *results) for each in (tensor, tensor.untyped_storage())]
+    gc.disable()  # a cycle would hold memory until the next collection
+    try:
+        del rows, results
+        if not x.is_cuda:
+            gc.collect()  # the interpreter makes cycles of its own
+        assert [reference() for reference in alive] == [None] * len(alive)
+    finally:
+        gc.enable()
+
+
+def test_threads_share_the_cache_while_it_evicts(runtime, planned, x, monkeypatch):
+    monkeypatch.setattr(runtime.operation, "MOST_KEYS", 4)
+    operation = toy_operation(runtime, planned)
+
+    def serve(seed):
+        draw = random.Random(seed)
+        for _ in range(60):
+            # With no rows, nothing enters the interpreter, which is not safe under threads.
+            rows, factor = draw.randrange(9) * x.is_cuda, float(draw.randrange(8))
+            assert torch.equal(operation(Call(x[:rows], x[:rows], factor)), (-2 * x[:rows] * factor).T)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(serve, range(4)))
+    assert len(operation._runs) == 4
+
+
+def test_a_guard_admits_only_sizes_that_decide_alike(runtime):
+    def decide(n, m):
+        tiles = runtime.cdiv(n, 16) if n > m else runtime.next_power_of_2(m)
+        return min(tiles, 3) * m - (n % 5 or 7) + len(range(m // 8)) - -n
+
+    for n, m in itertools.product(range(0, 70, 9), repeat=2):
+        guards = runtime.sizes.Guards()
+        result = decide(runtime.sizes.Size(n, "n", guards), runtime.sizes.Size(m, "m", guards))
+        source = f"lambda n, m: ({' and '.join(guards.conditions)}, {runtime.sizes.expression(result)})"
+        replay = eval(source)
+        assert replay(n, m) == (True, decide(n, m))
+        for other in itertools.product(range(70), repeat=2):
+            admitted, value = replay(*other)
+            assert not admitted or value == decide(*other)
+
+
+VIEWS = [
+    lambda x: x[1:, ..., :4],
+    lambda x: x[None, :, 2],
+    lambda x: x[:, 1:99].mT,
+    lambda x: x[:, :, :4].view(-1, 2, 2),
+    lambda x: x[:, :2].reshape(-1, 8),
+    lambda x: x[:, :2].view(3, 16),
+    lambda x: x.permute(2, 0, 1).reshape(2, 4, 12),
+    lambda x: x.transpose(0, 1).contiguous(),
+    lambda x: x[1].view(torch.int16)[:, 2:],
+    lambda x: x[:0].reshape(0, 32),
+    lambda x: x.to(dtype=torch.float64)[1:],
+    lambda x: x.new_full((2, 3), 7).mT,
+]
+
+
+@pytest.mark.parametrize("growing", [(), ("x",)])
+@pytest.mark.parametrize("view", VIEWS)
+def test_operands_view_as_tensors_do(runtime, device, view, growing):
+    operation = runtime.Operation(Call, lambda _, call: view(call.x), growing=growing)
+    for _ in range(2):
+        x = torch.randn(4, 4, 8, device=device)[1:]
+        assert torch.equal(operation.run(Call(x, None, None)), view(x))
+
+
+@pytest.mark.host
+def test_tritons_launcher_gets_each_argument():
+    output_of("-m", "tests.harness.launch_directly", environment=os.environ | {"TRITON_INTERPRET": "0"})
