@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dropin import loading
-from dropin.paths import available_paths
+from dropin.paths import available_paths, loaded_runtimes
 
 DEVICE = loading.choose_device()
 
@@ -82,3 +82,16 @@ def _release_gpu_memory():
     """Workers share one card."""
     yield
     torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def fresh_plans():
+    """For a test that replaces something that plans read, such as the device's description or a tile size."""
+
+    def forget():
+        for runtime in loaded_runtimes():
+            runtime.operation.forget_plans()
+
+    forget()
+    yield forget
+    forget()
