@@ -1,9 +1,15 @@
 """Time and memory on a GPU."""
 
-from collections.abc import Callable
+import statistics
+import time
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+
+HOST_CALLS = 300
+# So few calls never fill the driver's queue, which would make the host wait for the GPU.
+_CALLS_IN_A_BURST = 10
 
 
 def microseconds(call: Callable[[], object]) -> float:
@@ -11,6 +17,19 @@ def microseconds(call: Callable[[], object]) -> float:
     from triton.testing import do_bench
 
     return do_bench(call, warmup=20, rep=100, return_mode="median") * 1e3
+
+
+def host_microseconds(calls: Sequence[Callable[[], object]]) -> float:
+    """The time until a call returns, without waiting for the GPU: the median of the bursts' means."""
+    means = []
+    for first in range(0, len(calls), _CALLS_IN_A_BURST):
+        burst = calls[first : first + _CALLS_IN_A_BURST]
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for call in burst:
+            call()
+        means.append((time.perf_counter() - start) / len(burst))
+    return statistics.median(means) * 1e6
 
 
 def time_call(call: Callable[[], list[Tensor]], use_graph: bool) -> tuple[float, list[Tensor]]:
@@ -21,16 +40,16 @@ def time_call(call: Callable[[], list[Tensor]], use_graph: bool) -> tuple[float,
     torch.cuda.empty_cache()  # or `torch.empty` could hand back another entrant's right answer
     _spoil(call())
     if not use_graph:
-        time = microseconds(call)
+        duration = microseconds(call)
         _spoil(call())
-        return time, call()
+        return duration, call()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = call()
-    time = microseconds(graph.replay)
+    duration = microseconds(graph.replay)
     _spoil(results)
     graph.replay()
-    return time, results
+    return duration, results
 
 
 def peak_memory(call: Callable[[], object]) -> int:

@@ -55,7 +55,7 @@ def _constant(value: Any) -> Any:
     if isinstance(value, tuple):
         return rebuilt(value, map(_constant, value))
     if isinstance(value, JITCallable):
-        _hash_callees_first(value)
+        hash_callees_first(value)
     return int(value) if isinstance(value, Size) else value
 
 
@@ -89,13 +89,13 @@ def tensor_descriptor(descriptor: Descriptor, address: int, shape: tuple[int, ..
 def compiled(launch: Launch) -> Any:
     """For the current device. Triton keeps it, in memory and on disk. Several threads may compile at once."""
     with _preparing:
-        _hash_callees_first(launch.kernel)
+        hash_callees_first(launch.kernel)
         # Two threads would each make this cache, and one's binary would be lost with its own.
         launch.kernel.device_caches[triton.runtime.driver.active.get_current_device()]
     return launch.kernel.warmup(grid=(1,), **launch.specimens, **launch.options)
 
 
-def _hash_callees_first(function: Any, callers: tuple[int, ...] = ()) -> None:
+def hash_callees_first(function: Any, callers: tuple[int, ...] = ()) -> None:
     """Make the function's key in Triton's disk cache the same in every process.
 
     Triton's key lists the constants of just those callees that it happened to hash earlier, and orders equal names by
@@ -109,7 +109,7 @@ def _hash_callees_first(function: Any, callers: tuple[int, ...] = ()) -> None:
     named += [vars(module).get(node.attr) for module in modules for node in nodes if isinstance(node, ast.Attribute)]
     for callee in named:
         if isinstance(callee, JITCallable):
-            _hash_callees_first(callee, (*callers, id(function)))
+            hash_callees_first(callee, (*callers, id(function)))
     hash(function)
     if function.fn.__module__.partition(".")[0] == _KERNEL_PACKAGE:
         function.used_global_vals = {}
