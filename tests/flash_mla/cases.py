@@ -248,6 +248,10 @@ PROBED = {
     "probe-append": Append(),
 }
 
+UNPROBED = {"allocate_k_cache": "takes no tensor", "get_mla_metadata": "ignores its arguments, and launches nothing"}
+
+CONTIGUOUS_ONLY = []
+
 ACCEPTED = {
     "flash_mla_sparse_fwd": "kv:0 indices:2",
     "flash_mla_with_kvcache": "q:1 k_cache:0 k_cache:1 k_cache:2 indices:2 block_table:1"
@@ -269,6 +273,22 @@ BATCHED = {
     "dequantize": lambda batch: Dequantize(batch, 1, 576),
     "append": Append,
 }
+
+GROWING = {
+    "dense-more-pages": lambda length: Dense([length, 9], page_size=1),
+    "dense-longer-page": lambda length: Dense([length - 1], page_size=length, unused_pages=0),
+    "sparse-more-pages": lambda length: Decode(2, 1, 16, 576, Scope(512, 1, tokens=length)),
+    "sparse-longer-page": lambda length: Decode(2, 1, 16, 512, Scope(512, length, tokens=length)),
+    "sparse-larger-topk": lambda length: plain(2, 1, 16, 576, Scope(length, 1, tokens=length)),
+    "sparse-larger-extra-topk": lambda length: Decode(2, 1, 16, 512, Scope(128, tokens=64), ragged(length, tokens=64)),
+    "prefill-more-keys": lambda length: Prefill(1, 16, 576, length, s_kv=length),
+    "prefill-more-queries": lambda length: Prefill(length, 1, 576, 64, s_kv=9),
+    "append-more-pages": lambda length: Append(blocks=length),
+    "append-longer-page": lambda length: Append(head_dim=512, page_size=length),
+    "append-more-tokens": Append,
+}
+
+SPILL_BUDGETS = {"latent_attention": (56, 210), "merge_partials": (0, 0)}
 
 WIDE_VARLEN = Varlen([(2, 2)], dims=WIDE)
 

@@ -290,7 +290,7 @@ def test_bad_input_is_named_before_anything_runs(mla, make, case, name, spoil, e
         (
             Decode(1, 1, 64, 576, Scope(64), scale=0.1),
             "sparse_decode",
-            "q k_cache indices - - - - softmax_scale - batch_invariant",
+            "q k_cache indices - - - - softmax_scale - is_fp8_kvcache batch_invariant",
         ),
         (DENSE, "dense_decode", "q k_cache block_table cache_seqlens softmax_scale causal batch_invariant"),
         (VARLEN, "varlen", "q k v cu_seqlens_qo cu_seqlens_kv softmax_scale causal"),

@@ -8,25 +8,25 @@ import torch
 
 
 @pytest.fixture
-def make_plan(mla):
-    return import_module(f"{mla.__name__}.hopper.schedule").make_plan
+def divide(mla):
+    return import_module(f"{mla.__name__}.latent.hopper.schedule").divide
 
 
-def test_shares_cover_every_block_on_the_workers_there_are(make_plan):
+def test_shares_cover_every_block_on_the_workers_there_are(divide):
     draw = random.Random(0)
     for _ in range(3000):
         queries, blocks, workers = int(2 ** draw.uniform(0, 12)), draw.randrange(300), draw.randint(1, 132)
-        plan = make_plan(queries, blocks, False, workers)
+        plan = divide(queries, blocks, False, workers)
         assert 1 <= plan.workers <= workers
         if plan.splits:
             cells = queries * (blocks + plan.overhead)
             assert (plan.workers - 1) * plan.share < cells <= plan.workers * plan.share
 
 
-def test_no_batch_leaves_a_wave_nearly_empty(make_plan):
+def test_no_batch_leaves_a_wave_nearly_empty(divide):
     blocks, workers = 32, 66
     for queries in range(1, 1025):
-        plan = make_plan(queries, blocks, False, workers)
+        plan = divide(queries, blocks, False, workers)
         busiest = plan.share if plan.splits else -(-queries // plan.workers) * blocks
         assert busiest <= queries * (blocks + 1) / workers + 7, queries
 
@@ -38,4 +38,6 @@ def test_no_batch_leaves_a_wave_nearly_empty(make_plan):
 def test_caches_beyond_32_bit_offsets_are_left_to_the_portable_path(mla, pages, page_size, taken):
     q = torch.empty(1, 1, 64, 512, dtype=torch.bfloat16, device="meta")
     cache = torch.empty(pages, page_size, 1, 584, dtype=torch.uint8, device="meta")
-    assert import_module(f"{mla.__name__}.hopper").can_attend(q, [(cache, None, None)]) == taken
+    q, cache = mla._runtime.Plan().describe((q, cache), growing=())
+    reason = import_module(f"{mla.__name__}.latent.hopper.plan").unreachable(q, [("k_cache", cache)])
+    assert reason is None if taken else reason.startswith("k_cache")

@@ -1,6 +1,7 @@
 """The portable path's launch choices for other GPUs, run on whatever is here."""
 
 import itertools
+from importlib import import_module
 
 import pytest
 
@@ -19,13 +20,14 @@ from ..harness.targets import TARGETS
         ("gfx942", Prefill(3, 33, 576, 70)),
     ],
 )
-def test_other_gpus_tiles_give_the_same_answer(mla, device, monkeypatch, target, case):
+def test_other_gpus_tiles_give_the_same_answer(mla, device, monkeypatch, fresh_plans, target, case):
     """On a newer GPU, this is also what runs the FP8 conversion that sm_80 and AMD need."""
     pretended = mla._runtime.Device(*TARGETS[target])
     problem = make_problem(target, case, mla, device)
-    if device == "cuda" and mla._runtime.describe_device(problem.arguments["q"].device).shared_memory < 160 << 10:
+    devices = mla._runtime.device
+    if device == "cuda" and devices.describe_device(problem.arguments["q"].device).shared_memory < 160 << 10:
         pytest.skip("this GPU has too little shared memory for other GPUs' tiles")
-    monkeypatch.setattr(mla._runtime, "describe_device", lambda _: pretended)
+    monkeypatch.setattr(devices, "describe_device", lambda _: pretended)
     with taking("portable"), poisoned_allocations():
         results = problem.call(mla)
     assert judge(mla, problem, results) <= 1
@@ -33,7 +35,8 @@ def test_other_gpus_tiles_give_the_same_answer(mla, device, monkeypatch, target,
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_splits_only_fill_idle_multiprocessors(mla, target):
-    device, choose_splits = mla._runtime.Device(*TARGETS[target]), mla.portable.tiles.choose_splits
+    device = mla._runtime.Device(*TARGETS[target])
+    choose_splits = import_module(f"{mla.__name__}.latent.portable.tiles").choose_splits
     assert choose_splits(2, 2048, device) > 1
     for tile_count, keys in itertools.product([*range(1, 400), 24000, 65536], (0, 1, 2048, 1 << 20)):
         splits = choose_splits(tile_count, keys, device)

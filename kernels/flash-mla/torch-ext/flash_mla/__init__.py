@@ -1,10 +1,10 @@
 """Multi-head latent attention (MLA), dense and sparse, with FlashMLA's interface."""
 
-from . import reference
-from .cache import allocate_k_cache, append_k_cache, dequantize_k_cache, quantize_k_cache
-from .decode import flash_mla_with_kvcache
-from .metadata import FlashMLASchedMeta, get_mla_metadata
-from .prefill import flash_mla_sparse_fwd
+from . import prefill, reference  # noqa: F401
+from ._runtime import explain, warm_up
+from .cache.api import allocate_k_cache, append_k_cache, dequantize_k_cache, quantize_k_cache
+from .latent.api import flash_mla_sparse_fwd, flash_mla_with_kvcache
+from .latent.metadata import FlashMLASchedMeta, get_mla_metadata
 from .varlen import flash_attn_varlen_func, flash_attn_varlen_kvpacked_func, flash_attn_varlen_qkvpacked_func
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "allocate_k_cache",
     "append_k_cache",
     "dequantize_k_cache",
+    "explain",
     "flash_attn_varlen_func",
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
@@ -20,4 +21,5 @@ __all__ = [
     "get_mla_metadata",
     "quantize_k_cache",
     "reference",
+    "warm_up",
 ]

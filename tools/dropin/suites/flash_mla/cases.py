@@ -193,7 +193,7 @@ class Quantize:
     def build(self, kernel: ModuleType) -> Problem:
         k = torch.randn(self.blocks, self.page_size, 1, self.head_dim // 64, 64)
         k = (k * 10 ** (torch.rand(*k.shape[:-1], 1) * 8 - 5)).flatten(3).bfloat16()
-        return Problem("quantize_k_cache", {"k": with_strides(k, self.strides)}, {"cache": None}, fast=False)
+        return Problem("quantize_k_cache", {"k": with_strides(k, self.strides)}, {"cache": None}, pathless=True)
 
 
 @dataclass(frozen=True)
@@ -206,18 +206,21 @@ class Dequantize:
     def build(self, kernel: ModuleType) -> Problem:
         used = torch.rand(self.blocks, self.page_size) < 0.9
         cache = make_cache(used, self.head_dim, "mixed", 1.0, False, self.misalignment)
-        return Problem("dequantize_k_cache", {"k_cache": cache}, {"k": None}, fast=False)
+        return Problem("dequantize_k_cache", {"k_cache": cache}, {"k": None}, pathless=True)
 
 
 @dataclass(frozen=True)
 class Append:
     tokens: int = 3
     head_dim: int = 576
+    blocks: int | None = None  # by default one for each token
+    page_size: int = 4
 
     def build(self, kernel: ModuleType) -> Problem:
+        blocks = self.tokens if self.blocks is None else self.blocks
         arguments = {
-            "k_cache": kernel.allocate_k_cache(self.tokens, 4, self.head_dim),
+            "k_cache": kernel.allocate_k_cache(blocks, self.page_size, self.head_dim),
             "k": torch.randn(self.tokens, 1, self.head_dim, dtype=torch.bfloat16),
-            "slots": torch.randperm(4 * self.tokens)[: self.tokens],
+            "slots": torch.randperm(blocks * self.page_size)[: self.tokens],
         }
-        return Problem("append_k_cache", arguments, {"k_cache": None}, fast=False, updated=["k_cache"])
+        return Problem("append_k_cache", arguments, {"k_cache": None}, pathless=True, updated=["k_cache"])

@@ -6,6 +6,7 @@ Each gradient has one owner, so there are no atomics and runs repeat bitwise.
 import triton
 import triton.language as tl
 
+from ..latent.portable.softmax import weigh
 from ..shared.sequences import (
     GRID_ARGUMENTS,
     LOG2E,
@@ -17,7 +18,6 @@ from ..shared.sequences import (
     locate,
     queries_seeing,
 )
-from .online_softmax import weigh
 from .pieces import Strided, add_weighted, contiguous, dot_rows, load_tile, store_tile, zero_tile
 
 

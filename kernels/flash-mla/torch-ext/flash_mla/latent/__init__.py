@@ -1,0 +1,1 @@
+"""Latent attention: sparse prefill, sparse decode and dense decode."""

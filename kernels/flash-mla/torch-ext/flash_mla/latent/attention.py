@@ -1,0 +1,53 @@
+"""What a path is given: a checked call, and the contiguous outputs that it must fill.
+
+With `may_split`, how a token's keys are split among programs depends on the whole batch, and decides the order of
+their sum.
+"""
+
+from typing import NamedTuple
+
+from .._runtime import Operand
+from ..cache.formats import Format
+
+
+class Keys(NamedTuple):
+    """The keys that sparse attention takes from one cache."""
+
+    cache: Operand  # uint8 [blocks, page_size, 1, token_bytes], or 16-bit [blocks, page_size, 1, d]
+    indices: Operand  # int32 [b, s_q, topk]
+    lengths: Operand | None  # int32 [b]
+
+
+class SparseAttention(NamedTuple):
+    q: Operand  # [b, s_q, h_q, d]
+    scopes: tuple[Keys, ...]  # the main cache's, then the extra one's
+    format: Format
+    scale: float
+    sink: Operand | None
+    out: Operand
+    lse: Operand
+    max_logits: Operand | None
+    may_split: bool = True
+
+    @property
+    def is_prefill(self) -> bool:
+        """Prefill alone has `max_logits`. It has one scope, whose pages hold one key."""
+        return self.max_logits is not None
+
+
+class DenseAttention(NamedTuple):
+    q: Operand  # [b, h_kv, rows, d]
+    cache: Operand  # [blocks, page_size, h_kv, d]
+    table: Operand  # int32 [b, max_blocks]
+    lengths: Operand  # int32 [b]
+    format: Format
+    scale: float
+    causal_tokens: int  # the rows form this many equal runs; the last sees every key, and each earlier one a key fewer
+    out: Operand
+    lse: Operand
+    may_split: bool
+
+    @property
+    def longest(self) -> int:
+        """What lengths are clamped to. It leaves 32-bit positions room to run a few tiles past the end."""
+        return min(self.table.shape[1] * self.cache.shape[1], 2**31 - 1024)

@@ -1,0 +1,125 @@
+"""The arguments of prefill and of both decodes, and their checks.
+
+`checked` gives a call as its registered op takes it: with a float for its scale, and FP8 as uint8.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from .._runtime import AnyTensor, check_number, check_tensor, is_tensor
+from ..cache.formats import FP8_DTYPES, PLAIN_DTYPES, VALUE_DIM, Format, check_plain_cache, checked_bytes, format_for
+
+_MAIN_NAMES = ("k_cache", "indices", "topk_length")
+_EXTRA_NAMES = ("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length")
+
+
+class Prefill(NamedTuple):
+    q: AnyTensor
+    kv: AnyTensor
+    indices: AnyTensor
+    scale: Any
+    sink: AnyTensor
+    lengths: AnyTensor
+
+    def checked(self) -> "Prefill":
+        q, kv, indices, scale, sink, lengths = self
+        check_tensor("q", q, ("s_q", "h_q", "d"), PLAIN_DTYPES)
+        check_tensor("kv", kv, ("s_kv", 1, format_of_keys(q).head_dim), (q.dtype,), q.device)
+        check_tensor("indices", indices, (q.shape[0], 1, "topk"), (torch.int32,), q.device)
+        check_number("sm_scale", scale)
+        _check_sink(sink, q)
+        if lengths is not None:
+            check_tensor("topk_length", lengths, (q.shape[0],), (torch.int32,), q.device)
+        return Prefill(q, kv, indices, float(scale), sink, lengths)
+
+
+class SparseDecode(NamedTuple):
+    q: AnyTensor
+    cache: AnyTensor
+    indices: AnyTensor
+    lengths: AnyTensor
+    extra_cache: AnyTensor
+    extra_indices: AnyTensor
+    extra_lengths: AnyTensor
+    scale: Any
+    sink: AnyTensor
+    is_fp8: bool
+    batch_invariant: bool
+
+    def checked(self) -> "SparseDecode":
+        q, cache, indices, lengths, extra_cache, extra_indices, extra_lengths, scale, sink, is_fp8, invariant = self
+        check_tensor("q", q, ("b", "s_q", "h_q", "d"), (torch.bfloat16,) if is_fp8 else PLAIN_DTYPES)
+        key_format = format_of_keys(q, is_fp8)
+        scale = _checked_scale(scale, key_format)
+        _check_sink(sink, q)
+        cache = _checked_cache(_MAIN_NAMES, q, (cache, indices, lengths), key_format)
+        extra = (extra_cache, extra_indices, extra_lengths)
+        if extra_cache is not None and extra_indices is not None:
+            extra = (_checked_cache(_EXTRA_NAMES, q, extra, key_format), extra_indices, extra_lengths)
+        else:
+            refuse_any(_EXTRA_NAMES, extra, "both extra_k_cache and extra_indices_in_kvcache")
+        return SparseDecode(q, cache, indices, lengths, *extra, scale, sink, is_fp8, invariant)
+
+
+class DenseDecode(NamedTuple):
+    q: AnyTensor
+    cache: AnyTensor
+    table: AnyTensor
+    lengths: AnyTensor
+    scale: Any
+    causal: bool
+    batch_invariant: bool
+
+    def checked(self) -> "DenseDecode":
+        q, cache, table, lengths, scale, causal, invariant = self
+        check_tensor("q", q, ("b", "s_q", "h_q", "d"), PLAIN_DTYPES)
+        scale = _checked_scale(scale, format_of_keys(q))
+        check_plain_cache("k_cache", cache, q, "h_kv")
+        batch, heads, kv_heads = q.shape[0], q.shape[2], cache.shape[2]
+        if kv_heads < 1 or heads % kv_heads != 0:
+            raise ValueError(f"k_cache must have a number of heads that divides q's {heads}, got {kv_heads}")
+        check_tensor("block_table", table, (batch, "max_blocks"), (torch.int32,), q.device)
+        check_tensor("cache_seqlens", lengths, (batch,), (torch.int32,), q.device)
+        return DenseDecode(q, cache, table, lengths, scale, causal, invariant)
+
+
+def format_of_keys(q: AnyTensor, is_fp8: bool = False) -> Format:
+    return format_for("q's last dimension", q.shape[-1], is_fp8)
+
+
+def check_value_dim(name: str, value_dim: int) -> None:
+    if value_dim != VALUE_DIM:
+        raise ValueError(f"{name} must be {VALUE_DIM}, got {value_dim!r}")
+
+
+def refuse_any(names: tuple[str, ...], values: tuple[object, ...], needed: str) -> None:
+    for name, value in zip(names, values, strict=True):
+        if value is not None:
+            raise ValueError(f"got {name}, which needs {needed}")
+
+
+def _checked_scale(scale: Any, key_format: Format) -> float:
+    if scale is None:
+        return key_format.head_dim**-0.5
+    check_number("softmax_scale", scale)
+    return float(scale)
+
+
+def _check_sink(sink: AnyTensor, q: AnyTensor) -> None:
+    if sink is not None:
+        check_tensor("attn_sink", sink, (q.shape[-2],), (torch.float32,), q.device)
+
+
+def _checked_cache(names: tuple[str, ...], q: AnyTensor, scope: tuple[AnyTensor, ...], key_format: Format) -> AnyTensor:
+    """Check one cache with its indices and lengths, and return the cache, as uint8 if it is FP8."""
+    (cache_name, indices_name, lengths_name), (cache, indices, lengths) = names, scope
+    check_tensor(indices_name, indices, (q.shape[0], q.shape[1], "topk"), (torch.int32,), q.device)
+    if lengths is not None:
+        check_tensor(lengths_name, lengths, (q.shape[0],), (torch.int32,), q.device)
+    if key_format.is_fp8:
+        return checked_bytes(cache_name, cache, key_format, q.device)
+    if is_tensor(cache) and cache.dtype in FP8_DTYPES:
+        raise ValueError(f"is_fp8_kvcache must be True when {cache_name} is {cache.dtype}, got False")
+    check_plain_cache(cache_name, cache, q, 1)
+    return cache

@@ -1,0 +1,1 @@
+"""The Gluon path for Hopper: one persistent kernel, for which `protocol` is the place to start."""

@@ -1,0 +1,118 @@
+"""The accumulator: two warpgroups that hold the output, and widen FP8 keys between its products."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language import constexpr, tensor
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+
+from .memory import Pipeline, barriers_address, read_note, slot_address, weights_in
+from .protocol import (
+    KEYS,
+    LOADED,
+    NOTHING,
+    QUERY,
+    RELEASED,
+    SCORED,
+    STOP,
+    WIDENED,
+    Item,
+    arrive,
+    first_item,
+    shifted,
+    wait,
+    weight_buffer,
+)
+from .results import Results, is_partial, store_output, store_partial
+from .widen import widen, widening_offsets
+
+# Products are 128 channels wide because ptxas refuses wider ones in a kernel that starts with 128 registers.
+OUTPUT = constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 128, 16]))
+HEADS = constexpr(gl.SliceLayout(1, OUTPUT.value))
+
+# A thread's 128 outputs alternate in pairs between its two heads. Gluon cannot branch per warp.
+_RESCALE = constexpr(
+    "{ .reg .pred same; setp.eq.f32 same, $256, 1.0; setp.eq.and.f32 same, $258, 1.0, same;\n"
+    "vote.sync.all.pred same, same, -1; @same bra.uni DONE;\n"
+    + "".join(f"mul.f32 ${i}, ${i}, ${256 + (i & 2)};\n" for i in range(128))
+    + "DONE: }"
+)
+_RESCALE_CONSTRAINTS = constexpr(",".join(["=f"] * 128 + [str(i) for i in range(128)] + ["f"] * 128))
+
+
+@gluon.jit
+def _rescale(out: tensor, factors: tensor) -> tensor:
+    """Multiply each head's output by its factor; a warp whose factors are all 1 skips the work."""
+    return gl.inline_asm_elementwise(_RESCALE, _RESCALE_CONSTRAINTS, [out, factors[:, None]], gl.float32, True, 128)
+
+
+@gluon.jit
+def _look_ahead(pipe: Pipeline, barriers: tensor, item: Item, FORMAT: constexpr) -> gl.tuple:
+    """Wait for the next item or, with FP8, the one after; return its slot and its note."""
+    ahead = shifted(item, 2 if FORMAT.is_fp8 else 1)
+    wait(barriers, LOADED, ahead)
+    return ahead.slot, read_note(pipe, ahead.slot)
+
+
+@gluon.jit
+def _prepare(pipe: Pipeline, offsets: tensor, next_note: tensor, ahead: gl.tuple, FORMAT: constexpr) -> gl.tuple:
+    """Widen the item ahead, if it needs that; return the notes of the next two items."""
+    slot, note = ahead
+    if not FORMAT.is_fp8:
+        return note, next_note
+    else:
+        if note >= KEYS:
+            widen(slot_address(pipe, slot), offsets, FORMAT)
+        return next_note, note
+
+
+@gluon.jit
+def _pass_on_next(barriers: tensor, item: Item, FORMAT: constexpr) -> None:
+    """Give the scorer the item after this one, which was widened last."""
+    if FORMAT.is_fp8:
+        fence_async_shared()
+        arrive(barriers, WIDENED, shifted(item, 1))
+
+
+@gluon.jit
+def accumulate(pipe: Pipeline, results: Results, VARIANT: constexpr) -> None:
+    FORMAT: constexpr = VARIANT.format
+    barriers = barriers_address(pipe, VARIANT)
+    offsets = widening_offsets() if FORMAT.is_fp8 else 0
+    # Start as far before the first item as `_look_ahead` sees.
+    item = shifted(first_item(), -2 if FORMAT.is_fp8 else -1)
+    note, next_note = gl.to_tensor(NOTHING), gl.to_tensor(NOTHING)
+    while note != STOP:
+        # A query's slot is free once the scorer holds it and the previous output has passed through.
+        wait(barriers, SCORED, item)
+        arrive(barriers, RELEASED, item, note == QUERY)
+        ahead = _look_ahead(pipe, barriers, item, FORMAT)
+        note, next_note = _prepare(pipe, offsets, next_note, ahead, FORMAT)
+        item = shifted(item, 1)
+
+        if note >= KEYS:
+            out = gl.zeros([64, 512], gl.float32, OUTPUT)
+            target = 0
+            while note >= KEYS:
+                wait(barriers, SCORED, item)
+                buffer = weight_buffer(item)
+                out = _rescale(out, pipe.factors.index(buffer).load(HEADS))
+                pending = warpgroup_mma(weights_in(pipe, buffer), pipe.slots.index(item.slot), out, is_async=True)
+                # Only now, so that this product, which widening waits for, goes ahead of that item's scores.
+                _pass_on_next(barriers, item, FORMAT)
+                ahead = _look_ahead(pipe, barriers, item, FORMAT)
+                out = warpgroup_mma_wait(0, deps=[pending])
+                arrive(barriers, RELEASED, item)
+                target = note
+                note, next_note = _prepare(pipe, offsets, next_note, ahead, FORMAT)
+                item = shifted(item, 1)
+            _pass_on_next(barriers, item, FORMAT)
+
+            # The next item brings the normalisers, and lends its slot.
+            wait(barriers, SCORED, item)
+            out *= pipe.factors.index(weight_buffer(item)).load(HEADS)[:, None]
+            if VARIANT.splits and is_partial(target):
+                store_partial(results, target, out)
+            else:
+                store_output(results, target, out, slot_address(pipe, item.slot))
+        else:
+            _pass_on_next(barriers, item, FORMAT)

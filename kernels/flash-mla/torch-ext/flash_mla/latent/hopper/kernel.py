@@ -1,0 +1,44 @@
+"""The persistent latent-attention kernel that prefill and both decodes share."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language import constexpr, tensor
+
+from ..._runtime.ptx import run
+from .accumulator import accumulate
+from .loader import load
+from .memory import allocate, barriers_address
+from .protocol import ACCUMULATOR_WARPS, SCORER_WARPS, initialise
+from .results import Outputs, results_of
+from .schedule import Place, Schedule, find_place
+from .scorer import score
+from .sources import Queries
+
+
+@gluon.jit
+def latent_attention(
+    queries: Queries, scopes: gl.tuple, scale: tensor, outputs: Outputs, schedule: Schedule, VARIANT: constexpr
+) -> None:
+    """`scopes` holds one or two `ListedKeys`, or in dense decode one `PagedKeys`."""
+    if VARIANT.splits:
+        # The merge may be scheduled now; it waits for this grid before it reads.
+        run("griddepcontrol.launch_dependents;", "=r", ())
+        share, place = find_place(schedule, scopes, queries.tokens, VARIANT)
+        schedule = Schedule(schedule.queries, share, schedule.overhead, schedule.merges)
+    else:
+        place = Place(gl.program_id(1), gl.to_tensor(0), gl.to_tensor(1))
+
+    pipe = allocate(queries.data.dtype.element_ty, VARIANT)
+    initialise(barriers_address(pipe, VARIANT))
+    results = results_of(outputs)
+    # Four warpgroups share 512 registers a thread. The loader is the default partition, which
+    # reads arguments from the constant bank and so gets by on the 24 or 32 that are left.
+    gl.warp_specialize(
+        [
+            (load, (pipe, queries, scopes, schedule, place, VARIANT)),
+            (score, (pipe, results, scale, VARIANT)),
+            (accumulate, (pipe, results, VARIANT)),
+        ],
+        [SCORER_WARPS, ACCUMULATOR_WARPS],
+        [168 if VARIANT.has_rope else 160, 160],
+    )

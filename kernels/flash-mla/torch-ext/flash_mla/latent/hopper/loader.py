@@ -1,0 +1,197 @@
+"""The loader: one warpgroup that walks the program's segments and gathers their items."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language import constexpr, tensor
+
+from ..._runtime.ptx import opaque
+from .barriers import Gate
+from .gather import Rows, copy_piece, copy_rows, finish_copies, hole_bits, loader_threads, prefetch_line, row_of
+from .horizon import write_horizon
+from .memory import (
+    PANEL_BYTES,
+    SLOTS,
+    TAILS,
+    Pipeline,
+    barriers_address,
+    panel_address,
+    sliver_address,
+    slot_address,
+    write_note,
+)
+from .protocol import (
+    KEYS,
+    LOADED,
+    QUERY,
+    RELEASED,
+    ROPE_LOADED,
+    STOP,
+    TAILS_LOADED,
+    TAILS_READ,
+    Item,
+    adjacent_segment,
+    arrive,
+    arrive_after_copies,
+    first_item,
+    first_segment,
+    gate_of,
+    shifted,
+    wait,
+    weight_buffer,
+)
+from .schedule import Place, Schedule, record_split
+from .sources import Queries, count_blocks, key_rows, query_rows, read_indices, select
+from .variant import BY_TABLE
+from .widen import SCALES_PANEL
+
+
+class Cursor(NamedTuple):
+    """The next item, and the one before it, whose RoPE channels are still to be copied if it has any."""
+
+    item: Item
+    previous_note: tensor
+    previous_rows: Rows
+
+
+@gluon.jit
+def _afresh(thread: tensor, cursor: Cursor) -> tensor:
+    """Add a zero that seems to change with each item: addresses made ahead of the loops would spill."""
+    return thread + (opaque(cursor.item.slot) >> 2)
+
+
+@gluon.jit
+def _when_released(barriers: tensor, cursor: Cursor) -> Gate:
+    """By the last user of the next item's slot."""
+    return gate_of(barriers, RELEASED, shifted(cursor.item, -SLOTS))
+
+
+@gluon.jit
+def _load_previous_rope(pipe: Pipeline, barriers: tensor, thread: tensor, cursor: Cursor, FORMAT: constexpr) -> None:
+    """The item that last held the next slot also held the previous item's buffer of weights."""
+    previous = shifted(cursor.item, -1)
+    if cursor.previous_note >= KEYS:
+        buffer, gate = panel_address(pipe, weight_buffer(previous)), _when_released(barriers, cursor)
+        copy_rows(thread, cursor.previous_rows, buffer, gate, FORMAT.rope_start, 1)
+    if cursor.previous_note >= QUERY:  # a query has no use for its barrier, but the phases must keep step
+        arrive_after_copies(barriers, ROPE_LOADED, previous)
+
+
+@gluon.jit
+def _copy_fp8(thread: tensor, rows: Rows, to_scales: tensor, slot: tensor, gate: Gate, FORMAT: constexpr) -> None:
+    # RoPE channels that are part of the value go straight to their place.
+    copy_rows(thread, rows, slot, gate, 0, 4, FORMAT.rope_start if FORMAT.codes < 512 else 0)
+    row = row_of(thread)
+    scales = slot + SCALES_PANEL * PANEL_BYTES + row * 128 + row % 8 * 16
+    copy_piece(rows, to_scales.to(gl.int64) * 8, scales, (thread & 16) == 0, FORMAT.scale_bytes)
+
+
+@gluon.jit
+def _load_item(
+    pipe: Pipeline,
+    barriers: tensor,
+    thread: tensor,
+    cursor: Cursor,
+    rows: Rows,
+    to_scales: tensor,
+    horizon: gl.tuple,
+    note: tensor,
+    KIND: constexpr,
+    VARIANT: constexpr,
+) -> Cursor:
+    FORMAT: constexpr = VARIANT.format
+    thread = _afresh(thread, cursor)
+    # RoPE is wanted sooner than the next item, unless that has yet to be widened.
+    ROPE_FIRST: constexpr = not FORMAT.is_fp8 or KIND != KEYS
+    if VARIANT.has_rope and ROPE_FIRST:
+        _load_previous_rope(pipe, barriers, thread, cursor, FORMAT)
+
+    slot, gate = slot_address(pipe, cursor.item.slot), _when_released(barriers, cursor)
+    if KIND == STOP:
+        wait(barriers, RELEASED, shifted(cursor.item, -SLOTS))
+    elif KIND == QUERY:
+        copy_rows(thread, rows, slot, gate, 0, 7 if VARIANT.has_rope else 6)
+    elif not FORMAT.is_fp8:
+        copy_rows(thread, rows, slot, gate, 0, 8)
+    else:
+        _copy_fp8(thread, rows, to_scales, slot, gate, FORMAT)
+    arrive_after_copies(barriers, LOADED, cursor.item)
+    if KIND == KEYS and VARIANT.lookup == BY_TABLE:
+        write_horizon(pipe.holes.index(cursor.item.slot), *horizon)
+    elif KIND == KEYS:
+        pipe.holes.index(cursor.item.slot).store(hole_bits(rows))
+    write_note(pipe, cursor.item.slot, note)
+    arrive(barriers, LOADED, cursor.item)
+
+    if VARIANT.has_rope and not ROPE_FIRST:
+        _load_previous_rope(pipe, barriers, thread, cursor, FORMAT)
+    if VARIANT.has_rope and not FORMAT.is_fp8 and KIND == KEYS:
+        prefetch_line(rows, FORMAT.rope_start)  # its RoPE will have no time for a trip beyond L2
+    return Cursor(shifted(cursor.item, 1), gl.to_tensor(note), rows)
+
+
+@gluon.jit
+def _load_tails(
+    pipe: Pipeline, barriers: tensor, thread: tensor, rows: Rows, segment: Item, VARIANT: constexpr
+) -> None:
+    gate = gate_of(barriers, TAILS_READ, adjacent_segment(segment))
+    copy_rows(thread, rows, panel_address(pipe, opaque(TAILS)), gate, 2 * (448 if VARIANT.has_rope else 384), 2)
+    if VARIANT.has_rope:
+        to = sliver_address(pipe) + row_of(thread) * 32 + ((thread ^ thread << 2) & 16)
+        copy_piece(rows, 2 * 432 + (thread & 16), to, True, 16)
+    arrive_after_copies(barriers, TAILS_LOADED, segment)
+
+
+@gluon.jit
+def load(
+    pipe: Pipeline, queries: Queries, scopes: gl.tuple, schedule: Schedule, place: Place, VARIANT: constexpr
+) -> None:
+    FORMAT: constexpr = VARIANT.format
+    barriers = barriers_address(pipe, VARIANT)
+    thread = loader_threads()
+    nowhere = Rows(scopes[0].cache.to(gl.int64), gl.zeros_like(thread).to(gl.uint32))
+    cursor = Cursor(first_item(), gl.to_tensor(STOP), nowhere)
+    segment = first_segment()
+    query, first, stop = place
+    while (query < schedule.queries) & (stop > 0):
+        batch, token = query // queries.tokens, query % queries.tokens
+        selection = select(scopes, batch, token, VARIANT)
+        blocks = count_blocks(selection.kept)
+        index = read_indices(scopes, selection, _afresh(thread, cursor), first, VARIANT)
+        if VARIANT.splits:
+            last = gl.minimum(blocks, stop)
+            target = record_split(schedule, query, first, last, blocks)
+        else:
+            last = blocks
+            target = 2 * query
+        # Indices run two blocks ahead, and the first must not queue behind the query's copies.
+        rows, to_scales = key_rows(scopes, selection, thread, first, index, VARIANT)
+        index = read_indices(scopes, selection, _afresh(thread, cursor), first + 1, VARIANT)
+        heads = query_rows(queries, _afresh(thread, cursor), batch, token)
+        cursor = _load_item(pipe, barriers, thread, cursor, heads, 0, 0, QUERY, QUERY, VARIANT)
+
+        for block in range(first, last):
+            note = gl.where(block == last - 1, target, KEYS)
+            horizon = ()
+            if VARIANT.lookup == BY_TABLE:
+                horizon = (selection.kept[0] - 64 * block, scopes[0].causal_tokens, scopes[0].group)
+            cursor = _load_item(pipe, barriers, thread, cursor, rows, to_scales, horizon, note, KEYS, VARIANT)
+            if block == first:  # the tails wait for the previous segment's last scores; the keys need not
+                fresh = _afresh(thread, cursor)
+                _load_tails(pipe, barriers, fresh, query_rows(queries, fresh, batch, token), segment, VARIANT)
+            rows, to_scales = key_rows(scopes, selection, thread, block + 1, index, VARIANT)
+            index = read_indices(scopes, selection, _afresh(thread, cursor), block + 2, VARIANT)
+
+        segment = adjacent_segment(segment)
+        if VARIANT.splits:
+            query += 1
+            first = 0
+            stop -= blocks + schedule.overhead
+        else:
+            query += gl.num_programs(1)
+
+    # Widening runs two items ahead, so it looks one past the first STOP.
+    for _ in range(2 if FORMAT.is_fp8 else 1):
+        cursor = _load_item(pipe, barriers, thread, cursor, nowhere, 0, 0, STOP, STOP, VARIANT)
+    finish_copies()

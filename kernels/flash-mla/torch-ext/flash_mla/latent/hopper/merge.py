@@ -1,0 +1,85 @@
+"""Merge the partial results of the queries that several workers shared, in the workers' order."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language import constexpr, tensor
+
+from ..._runtime.ptx import run
+from .results import PARTIAL_SIZE, PARTIAL_STATS, Outputs, conclude, read_sinks, results_of
+from .softmax import NO_BASE
+
+# A partial output is stored in quads: two channels of two heads. A thread follows one quad through
+# all parts, so nothing crosses threads. The axes are parts, threads, then the quad or its heads.
+QUADS = constexpr(gl.BlockedLayout([1, 1, 4], [1, 32, 1], [1, 4, 1], [2, 1, 0]))
+HEADS = constexpr(gl.BlockedLayout([1, 1, 2], [1, 32, 1], [1, 4, 1], [2, 1, 0]))
+RUN_CHANNELS = constexpr(32)  # what 128 quads cover of 16 heads
+
+
+@gluon.jit
+def _axes(PARTS: constexpr, LAYOUT: constexpr) -> gl.tuple:
+    part = gl.arange(0, PARTS, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None, None]
+    thread = gl.arange(0, 128, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :, None]
+    inner = gl.arange(0, LAYOUT.size_per_thread[2], gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, None, :]
+    return part, thread, inner
+
+
+@gluon.jit
+def _parts(first: tensor, start: tensor, step: tensor) -> tensor:
+    """The first worker left its second partial result, the others their first. Steps add constants."""
+    pair = first + start * (2 * PARTIAL_SIZE) + ((step == 0) & (start == 0)) * PARTIAL_SIZE
+    return pair + step * (2 * PARTIAL_SIZE)
+
+
+@gluon.jit
+def _per_quad(x: tensor) -> tensor:
+    return gl.convert_layout(gl.join(x, x).reshape([x.shape[0], 128, 4]), QUADS, assert_trivial=True)
+
+
+@gluon.jit
+def merge_partials(
+    merges: tensor, outputs: Outputs, workers: tensor, HAS_MAX_LOGITS: constexpr, PARTS: constexpr, RUNS: constexpr
+) -> None:
+    """A program merges RUNS runs of channels of 16 heads of one entry of `merges`, PARTS parts at a time."""
+    first_run, group = gl.program_id(0) * RUNS, gl.program_id(1)
+    step, thread, side = _axes(PARTS, HEADS)
+    quad_step, quad, element = _axes(PARTS, QUADS)
+    head = group * 16 + thread // 4 % 8 + 8 * side
+    results, heads = results_of(outputs), outputs.heads
+    sinks = read_sinks(results, head)
+
+    run("griddepcontrol.wait;", "=r", ())
+    entry = merges + 3 * gl.program_id(2)
+    query, first_worker, followers = gl.load(entry), gl.load(entry + 1), gl.load(entry + 2)
+    if followers > 0:
+        partials = outputs.partials + (group // 4 * workers + first_worker) * (2 * PARTIAL_SIZE)
+        stats = partials + (PARTIAL_STATS + group % 4 * 16 + thread // 4 % 8 * 2 + side)
+        values = partials + (group % 4 * (16 * 512) + first_run * 512 + quad * 4 + element)
+        base = gl.full_like(sinks, NO_BASE)
+        top = gl.full_like(sinks, float("-inf"))
+        total = gl.zeros_like(sinks)
+        merged = (_per_quad(total),) * RUNS
+        for start in range(0, followers + 1, PARTS):
+            outs = ()
+            for i in gl.static_range(RUNS):
+                outs += (gl.load(_parts(values, start, quad_step) + i * 512, quad_step <= followers - start, 0.0),)
+            present = step <= followers - start
+            logs = gl.load(_parts(stats, start, step), present, float("-inf"))
+            if HAS_MAX_LOGITS:
+                tops = gl.load(_parts(stats, start, step) + 64, present, float("-inf"))
+                top = gl.maximum(top, gl.max(tops, 0, keep_dims=True))
+            new_base = gl.maximum(base, gl.max(logs, 0, keep_dims=True))
+            carry, weights = gl.exp2(base - new_base), gl.exp2(logs - new_base)
+            base = new_base
+            total = total * carry + gl.sum(weights, 0, keep_dims=True)
+            updated = ()
+            for i in gl.static_range(RUNS):
+                updated += (merged[i] * _per_quad(carry) + gl.sum(outs[i] * _per_quad(weights), 0, keep_dims=True),)
+            merged = updated
+
+        leads = (head < heads) & (thread // 32 + thread % 4 + first_run == 0)
+        normaliser = _per_quad(conclude(results, query, head, sinks, top, base, total, leads, HAS_MAX_LOGITS))
+        quad_head = group * 16 + quad // 4 % 8 + element // 2 * 8
+        channel = first_run * RUN_CHANNELS + quad // 32 * 8 + quad % 4 * 2 + element % 2
+        for i in gl.static_range(RUNS):
+            targets = outputs.out + query.to(gl.int64) * heads * 512 + (quad_head * 512 + channel + i * RUN_CHANNELS)
+            gl.store(targets, merged[i] * normaliser, quad_head < heads)

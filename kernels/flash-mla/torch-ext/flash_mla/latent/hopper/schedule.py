@@ -1,0 +1,145 @@
+"""Which program attends to which key blocks.
+
+The grid is (tiles of 64 heads, workers). A worker's programs walk the same keys together, so L2
+serves all but one of them. With many queries, workers take whole ones in turn. With few, the
+queries are laid end to end as cells, `overhead` empty ones and then one per key block, and each
+worker takes `share` consecutive cells. It then leaves at most two partial results: one for the
+query that it joined midway, and one for the query that it began and did not finish.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language import constexpr, tensor
+
+from ..._runtime import cdiv
+from ..._runtime.ptx import uniform
+from .sources import count_blocks, kept_keys
+from .variant import BY_TABLE
+
+MAX_SPLIT_QUERIES = constexpr(1024)  # one vector; beyond it, whole sparse queries balance well enough
+MIN_SHARE = constexpr(2)
+_MOST_WORKERS = 65535  # CUDA's limit on a grid's second axis
+
+# In the time of one key block: starting and storing a segment; storing and merging partial results.
+SEGMENT_COST = 1
+MERGE_COST = 4
+
+
+class Division(NamedTuple):
+    workers: int
+    splits: bool
+    share: int = 0  # found on the device where lengths decide it
+    overhead: int = 0
+
+
+def divide_whole(queries: int, workers: int) -> Division:
+    return Division(min(workers, queries), splits=False)
+
+
+def divide(queries: int, blocks: int, has_lengths: bool, workers: int) -> Division:
+    """Choose the quickest division of `queries` queries, of at most `blocks` key blocks each."""
+    if workers == 1 or queries > MAX_SPLIT_QUERIES.value or blocks <= MERGE_COST:
+        return divide_whole(queries, workers)
+    if has_lengths:
+        return Division(workers, True, 0, SEGMENT_COST)
+    cells = queries * (blocks + SEGMENT_COST)
+    share = max(cdiv(cells, workers), MIN_SHARE.value)
+    costs = [
+        (cdiv(queries, workers) * (blocks + SEGMENT_COST), divide_whole(queries, workers)),
+        # Most workers start one more segment than their cells account for, and store two partial results.
+        (share + (2 * SEGMENT_COST + MERGE_COST), Division(cdiv(cells, share), True, share, SEGMENT_COST)),
+    ]
+    if 2 * queries <= workers:
+        # Padding each query to whole shares gives every worker a single segment.
+        share = max(cdiv(blocks, workers // queries), MIN_SHARE.value)
+        parts = cdiv(blocks, share)
+        padded = Division(queries * parts, True, share, parts * share - blocks)
+        costs.append((share + (SEGMENT_COST + MERGE_COST), padded))
+    return min(costs, key=lambda each: each[0])[1]
+
+
+def divide_dense(queries: int, blocks: int, workers: int, may_split: bool) -> Division:
+    """One request may outweigh any number of others, so no batch is too large to split."""
+    if may_split and workers > 1 and blocks > MERGE_COST:
+        return Division(workers, True, 0, SEGMENT_COST)
+    # With a worker for each long query, the GPU's own scheduler evens out their lengths.
+    return divide_whole(queries, _MOST_WORKERS if blocks > MERGE_COST else workers)
+
+
+class Schedule(NamedTuple):
+    queries: tensor
+    share: tensor
+    overhead: tensor
+    merges: tensor  # [min(queries, workers), 3]: a query, its first worker, how many more follow
+
+
+class Place(NamedTuple):
+    """Where a worker starts, and where it stops, counting that query's blocks and on through later cells."""
+
+    query: tensor
+    first: tensor
+    stop: tensor
+
+
+@gluon.jit
+def _add(a: tensor, b: tensor) -> tensor:
+    return a + b
+
+
+@gluon.jit
+def _record(schedule: Schedule, entry: tensor, query: tensor, followers: tensor) -> None:
+    first_tile = gl.program_id(0) == 0
+    gl.store(schedule.merges + 3 * entry, query, mask=first_tile)
+    gl.store(schedule.merges + 3 * entry + 1, gl.program_id(1), mask=first_tile)
+    gl.store(schedule.merges + 3 * entry + 2, followers, mask=first_tile)
+
+
+@gluon.jit
+def _cells(schedule: Schedule, scopes: gl.tuple, tokens: tensor, first: tensor, VARIANT: constexpr) -> tensor:
+    """Of each query in the vector that starts at `first`."""
+    number = first + gl.arange(0, MAX_SPLIT_QUERIES, gl.BlockedLayout([1], [32], [4], [0]))
+    blocks = count_blocks(kept_keys(scopes, gl.minimum(number, schedule.queries - 1) // tokens, VARIANT))
+    return gl.where(number < schedule.queries, blocks + schedule.overhead, 0)
+
+
+@gluon.jit
+def find_place(schedule: Schedule, scopes: gl.tuple, tokens: tensor, VARIANT: constexpr) -> gl.tuple:
+    """The share, and this worker's place among the cells."""
+    share = schedule.share
+    if share == 0:
+        each = _cells(schedule, scopes, tokens, 0, VARIANT)
+        totals = each
+        if VARIANT.lookup == BY_TABLE:
+            for first in range(MAX_SPLIT_QUERIES, schedule.queries, MAX_SPLIT_QUERIES):
+                totals += _cells(schedule, scopes, tokens, first, VARIANT)
+        share = uniform(gl.maximum(gl.cdiv(gl.sum(totals, 0), gl.num_programs(1)), MIN_SHARE))
+        query, start = 0, gl.program_id(1) * share
+        if VARIANT.lookup == BY_TABLE:
+            while (query + MAX_SPLIT_QUERIES < schedule.queries) and (gl.sum(each, 0) <= start):
+                query, start = query + MAX_SPLIT_QUERIES, start - gl.sum(each, 0)
+                each = _cells(schedule, scopes, tokens, query, VARIANT)
+        passed = gl.associative_scan(each, 0, _add) <= start
+        query = uniform(query + gl.sum(passed.to(gl.int32), 0))
+        start = uniform(start - gl.sum(gl.where(passed, each, 0), 0))
+    else:
+        cells = count_blocks(kept_keys(scopes, 0, VARIANT)) + schedule.overhead
+        query = gl.program_id(1) * share // cells
+        start = gl.program_id(1) * share % cells
+    start -= schedule.overhead
+
+    if schedule.queries > gl.num_programs(1):
+        _record(schedule, gl.program_id(1), 0, 0)  # in case this worker begins no query
+    return share, Place(query, gl.maximum(start, 0), start + share)
+
+
+@gluon.jit
+def record_split(schedule: Schedule, query: tensor, first: tensor, last: tensor, blocks: tensor) -> tensor:
+    """Tell the merge about a query that this worker begins; return the segment's target."""
+    if first == 0:
+        # Only a worker's last query can be unfinished, so that one may overwrite the earlier ones.
+        entry = gl.where(schedule.queries > gl.num_programs(1), gl.program_id(1), query)
+        _record(schedule, entry, query, gl.cdiv(blocks - last, schedule.share))
+    part = 2 * (gl.program_id(0) * gl.num_programs(1) + gl.program_id(1)) + (first == 0).to(gl.int32)
+    return gl.where(last - first == blocks, 2 * query, 2 * part + 1)

@@ -1,0 +1,175 @@
+"""Where a query's heads and a block's keys lie in global memory."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language import constexpr, tensor
+
+from ..._runtime.ptx import opaque
+from .gather import HOLE, Rows, row_of
+from .variant import BY_ROW, BY_TABLE
+
+
+class Queries(NamedTuple):
+    """Strides count 16 bytes."""
+
+    data: tensor
+    batch_stride: tensor
+    token_stride: tensor
+    head_stride: tensor
+    tokens: tensor
+    heads: tensor
+
+
+class ListedKeys(NamedTuple):
+    """A cache and the indices into it. Prefill's keys are pages of one row."""
+
+    cache: tensor
+    page_stride: tensor  # in 16 bytes
+    row_stride: tensor  # likewise, of 16-bit keys
+    page_size: tensor
+    capacity: tensor
+    indices: tensor
+    batch_stride: tensor
+    token_stride: tensor
+    topk: tensor
+    lengths: tensor
+    has_lengths: tensor
+
+
+class PagedKeys(NamedTuple):
+    """Dense decode's cache, whose strides count 16 bytes, and each request's pages in it."""
+
+    cache: tensor
+    page_stride: tensor
+    row_stride: tensor
+    head_stride: tensor
+    page_size: tensor
+    pages: tensor
+    table: tensor
+    table_stride: tensor
+    lengths: tensor
+    longest: tensor  # what lengths are clamped to
+    causal_tokens: tensor  # a query's heads form this many runs,
+    group: tensor  # each this long
+
+
+class Selection(NamedTuple):
+    """A query's indices into each scope, or its row of the table. The extra scope's blocks follow the main one's."""
+
+    starts: gl.tuple
+    kept: gl.tuple
+    main_blocks: tensor
+    token: tensor
+
+
+@gluon.jit
+def query_rows(queries: Queries, thread: tensor, batch: tensor, token: tensor) -> Rows:
+    start = batch.to(gl.int64) * queries.batch_stride + token.to(gl.int64) * queries.token_stride
+    head = gl.program_id(0) * 64 + row_of(thread)
+    offset = gl.where(head < queries.heads, (head * queries.head_stride).to(gl.uint32), HOLE)
+    return Rows(queries.data.to(gl.int64) + start * 16, offset)
+
+
+@gluon.jit
+def kept_keys(scopes: gl.tuple, batch: tensor, VARIANT: constexpr) -> gl.tuple:
+    kept = ()
+    for i in gl.static_range(len(scopes)):
+        if VARIANT.lookup == BY_TABLE:
+            length, most = gl.load(scopes[i].lengths + batch), scopes[i].longest
+        else:
+            most = scopes[i].topk
+            length = gl.load(scopes[i].lengths + batch, mask=scopes[i].has_lengths != 0, other=most)
+        kept += (gl.minimum(gl.maximum(length, 0), most),)
+    return kept
+
+
+@gluon.jit
+def count_blocks(kept: gl.tuple) -> tensor:
+    """A query without keys gets one block of holes."""
+    blocks = 0
+    for i in gl.static_range(len(kept)):
+        blocks += gl.cdiv(kept[i], 64)
+    return gl.maximum(blocks, 1)
+
+
+@gluon.jit
+def select(scopes: gl.tuple, batch: tensor, token: tensor, VARIANT: constexpr) -> Selection:
+    starts = ()
+    for i in gl.static_range(len(scopes)):
+        if VARIANT.lookup == BY_TABLE:
+            starts += (scopes[i].table + batch.to(gl.int64) * scopes[i].table_stride,)
+        else:
+            start = batch.to(gl.int64) * scopes[i].batch_stride + token.to(gl.int64) * scopes[i].token_stride
+            starts += (scopes[i].indices + start,)
+    kept = kept_keys(scopes, batch, VARIANT)
+    return Selection(starts, kept, gl.cdiv(kept[0], 64), token)
+
+
+@gluon.jit
+def _positions(thread: tensor, block: tensor) -> tensor:
+    return (opaque(block) * 64 + row_of(thread)).to(gl.uint32)
+
+
+@gluon.jit
+def read_indices(scopes: gl.tuple, selection: Selection, thread: tensor, block: tensor, VARIANT: constexpr) -> tensor:
+    """Each thread's index or page, unsigned, so that negative ones and those past the end all lie beyond any cache."""
+    if VARIANT.lookup == BY_TABLE:
+        position = _positions(thread, block)
+        entry = selection.starts[0] + position // scopes[0].page_size.to(gl.uint32)
+        return gl.load(entry, mask=position < selection.kept[0], other=-1).to(gl.uint32)
+    else:
+        return _read_listed(selection, thread, block)
+
+
+@gluon.jit
+def _read_listed(selection: Selection, thread: tensor, block: tensor) -> tensor:
+    first, start, kept = opaque(block) * 64, selection.starts[0], selection.kept[0]
+    if len(selection.starts) == 2:
+        is_extra = block >= selection.main_blocks
+        first -= gl.where(is_extra, selection.main_blocks * 64, 0)
+        start, kept = gl.where(is_extra, selection.starts[1], start), gl.where(is_extra, selection.kept[1], kept)
+    return gl.load(start + first + row_of(thread), mask=row_of(thread) < kept - first, other=-1).to(gl.uint32)
+
+
+@gluon.jit
+def key_rows(
+    scopes: gl.tuple, selection: Selection, thread: tensor, block: tensor, index: tensor, VARIANT: constexpr
+) -> gl.tuple:
+    """A block's rows, and how far into each its scales lie, in 8 bytes."""
+    if VARIANT.lookup == BY_TABLE:
+        return _paged_rows(scopes[0], selection.token, thread, block, index), gl.zeros_like(index)
+    else:
+        return _listed_rows(scopes[0], scopes[len(scopes) - 1], block >= selection.main_blocks, index, VARIANT)
+
+
+@gluon.jit
+def _paged_rows(keys: PagedKeys, kv_head: tensor, thread: tensor, block: tensor, page: tensor) -> Rows:
+    head_offset = (kv_head * keys.head_stride).to(gl.uint32)
+    page_offset = page * keys.page_stride.to(gl.uint32)
+    row = _positions(thread, block) % keys.page_size.to(gl.uint32)
+    offset = page_offset + row * keys.row_stride.to(gl.uint32) + head_offset
+    return Rows(keys.cache.to(gl.int64), gl.where(page < keys.pages.to(gl.uint32), offset, HOLE))
+
+
+@gluon.jit
+def _listed_rows(main: ListedKeys, extra: ListedKeys, is_extra: tensor, index: tensor, VARIANT: constexpr) -> gl.tuple:
+    FORMAT: constexpr = VARIANT.format
+    page_stride = gl.where(is_extra, extra.page_stride, main.page_stride).to(gl.uint32)
+    page_size = gl.where(is_extra, extra.page_size, main.page_size).to(gl.uint32)
+    capacity = gl.where(is_extra, extra.capacity, main.capacity).to(gl.uint32)
+    to_scales = gl.full_like(index, FORMAT.codes // 8)
+    row_stride = gl.where(is_extra, extra.row_stride, main.row_stride).to(gl.uint32)
+    if VARIANT.lookup == BY_ROW:
+        offset = index * page_stride
+    elif not FORMAT.is_fp8:
+        offset = index // page_size * page_stride + index % page_size * row_stride
+    elif not FORMAT.scales_apart:
+        offset = index // page_size * page_stride + index % page_size * (FORMAT.record_bytes // 16)
+    else:
+        row = index % page_size
+        offset = index // page_size * page_stride + row * (FORMAT.record_bytes // 16)
+        to_scales = (page_size - row) * (FORMAT.record_bytes // 8) + row * (FORMAT.scale_bytes // 8)
+    cache = gl.where(is_extra, extra.cache, main.cache).to(gl.int64)
+    return Rows(cache, gl.where(index < capacity, offset, HOLE)), to_scales

@@ -1,0 +1,1 @@
+"""The Triton path: every GPU, every shape and stride, and the interpreter."""
