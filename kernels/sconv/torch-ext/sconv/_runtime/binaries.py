@@ -72,10 +72,11 @@ def _specimen(value: Any, device: Device, integers: bool, pointers: bool = True)
         rank = value.operand.ndim
         return tensor_descriptor(value, 0, (16,) * rank, (16,) * (rank - 1) + (1,))
     if isinstance(value, (int, Size)) and not isinstance(value, bool):
+        # First, so that a unit stride needs no other guard.
+        if integers and value == 1:
+            return 1
         width = 0 if value < 2**31 and value >= -(2**31) else 2**32
-        if integers and value % 16 == 0:
-            return width + 16
-        return 1 if integers and value == 1 else width + _PLAIN_INTEGER
+        return width + (16 if integers and value % 16 == 0 else _PLAIN_INTEGER)
     return 1.0 if isinstance(value, float) else value
 
 

@@ -78,10 +78,18 @@ class Plan:
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
 
-    def empty(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device | None = None) -> Operand:
-        """Memory that lasts for one whole run: an output if it is among the results, and otherwise scratch."""
+    def empty(
+        self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device | None = None, order: Sequence[int] = ()
+    ) -> Operand:
+        """Memory that lasts for one whole run: an output if it is among the results, and otherwise scratch.
+
+        `order` lists its dimensions from the outermost in memory, if it is not contiguous.
+        """
         buffer = Buffer(self, device or self.torch_device, math.prod(shape) * dtype.itemsize)
-        self.allocated.append(Operand(buffer, dtype, tuple(shape), dense_strides(shape)))
+        order = order or range(len(shape))
+        steps = dense_strides([shape[dim] for dim in order])
+        strides = tuple(steps[order.index(dim)] for dim in range(len(shape)))
+        self.allocated.append(Operand(buffer, dtype, tuple(shape), strides))
         return self.allocated[-1]
 
     def launch(self, kernel: Any, grid: Sequence[Any], options: Options, /, **arguments: Any) -> None:
