@@ -127,7 +127,7 @@ TRACED = [
 ]
 
 # One tile for small calls, and one for large ones.
-SWEPT_VARIANTS = {"_convolve_packed": 2}
+SWEPT_VARIANTS = {"convolve_packed": 2}
 
 PROBED = {
     "probe-decode-metadata": DecodeMetadata(5),
@@ -141,6 +141,12 @@ PROBED = {
     "probe-dense": Dense(3, 16, 9, 3, BF16, bias=True, packed=True),
     "probe-step": Step(3, 16, 3, 4, BF16, bias=True),
 }
+
+UNPROBED = dict.fromkeys(
+    ("precompute_helion_decode_metadata", "precompute_helion_extend_metadata"), "plain torch, with no launch of ours"
+)
+
+CONTIGUOUS_ONLY = {"fused_decode_sconv_metadata"}
 
 ACCEPTED = {
     "fused_decode_sconv_metadata": "cache_indices:device",
@@ -166,6 +172,23 @@ BATCHED = {
     "accept": lambda batch: AcceptDrafts(batch, 2, tracking=True),
     "dense": lambda batch: Dense(batch, 16, 16, 2),
     "step": lambda batch: Step(batch, 16, 1),
+}
+
+# A slot never grows. What changes from step to step is the batch, or the count of tokens.
+_SERVED = {"channels": 16, "slots": 2400}
+GROWING = {
+    "decode-metadata": DecodeMetadata,
+    "extend-metadata": lambda size: ExtendMetadata((size,) * (size % 5 + 1), 2),
+    "verify-metadata": lambda size: ExtendMetadata((4,) * size, 3),
+    "prefill": lambda size: Prefill((size,) * (size % 5 + 1), **_SERVED),
+    "update": lambda size: Update((size,) * (size % 5 + 1), **_SERVED),
+    "decode": lambda size: Decode(size, tracked_rows=size - 3, **_SERVED),
+    "windows": lambda size: SaveWindows(size, 2, flat=True, **_SERVED),
+    "gather-scatter": lambda size: GatherScatter(size, 2 * size, **_SERVED),
+    "accept": lambda size: AcceptDrafts(size, 2, tracking=True, flat=True, **_SERVED),
+    "dense": lambda size: Dense(size % 5 + 1, 16, size, packed=True),
+    "dense-tokens-last": lambda size: Dense(2, 16, size, channels_last=False, differentiated=False),
+    "step": lambda size: Step(size, 16, 1),
 }
 
 

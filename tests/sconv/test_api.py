@@ -79,6 +79,25 @@ def test_one_graph_serves_every_size(sconv, draw, compile_whole, name):
         assert judge(sconv, second, second.call_function(compiled)) <= 1
 
 
+@pytest.mark.parametrize("name", CALLS)
+def test_eager_calls_skip_the_ops(sconv, draw, monkeypatch, name):
+    problem = draw(CALLS[name][0])
+    for operation in sconv._runtime.operation.OPERATIONS:
+        monkeypatch.setattr(operation, "_trace", lambda _: pytest.fail("the call was traced"))
+    assert judge(sconv, problem, problem.call(sconv)) <= 1
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_parameters_skip_the_op_where_no_gradient_is_wanted(sconv, draw, monkeypatch, mode):
+    problem = draw(Step(2, 16, 1, bias=True))
+    parameters = {name: torch.nn.Parameter(problem.arguments[name]) for name in ("weight", "bias")}
+    for route in ("_trace", "_differentiate"):
+        monkeypatch.setattr(sconv.dense.op.STEP, route, lambda _: pytest.fail("the call was traced"))
+    with mode():
+        results = problem.call_function(sconv.layers.causal_conv1d_update(), **parameters)
+    assert judge(sconv, problem, results) <= 1
+
+
 @pytest.mark.gpu
 def test_output_past_2_31(sconv, draw):
     problem = draw(Prefill((40, 50), channels=6144, irregular=False))
@@ -106,9 +125,9 @@ def test_decode_equals_prefill_then_update(sconv, draw, dtype):
     assert_identical([y, cache], expected)
 
 
-def test_prefill_tile_of_large_calls(sconv, draw, monkeypatch):
+def test_prefill_tile_of_large_calls(sconv, draw, monkeypatch, fresh_plans):
     """The interpreter is too slow for the sizes that choose it."""
-    tiles = sconv.shared.tiles
+    tiles = sconv.portable.tiles
     tile = tiles.prefill_tile(1 << 14, 8, 6144, 2)
     monkeypatch.setattr(tiles, "prefill_tile", lambda *_: tile)
     problem = draw(Prefill((37, 9)))
@@ -149,6 +168,14 @@ def test_dense_result_keeps_the_inputs_layout(sconv, draw, channels_last):
     for case in (Dense(1, 8, 3, differentiated=False), Step(1, 8, 3)):
         problem = draw(replace(case, channels_last=channels_last))
         assert problem.call(sconv)[0].stride() == problem.arguments["hidden_states"].stride()
+
+
+@pytest.mark.parametrize("strides", [(8, 16, 1), (1, 2, 16), (200, 2, 40), (0, 1, 8), (8, 1, 0), (0, 0, 0)])
+def test_dense_result_has_the_strides_of_empty_like(sconv, draw, strides):
+    problem = draw(Dense(2, 8, 3, differentiated=False))
+    x = problem.arguments["hidden_states"] = problem.arguments["weight"].new_ones(400).as_strided((2, 8, 3), strides)
+    results = problem.call(sconv)
+    assert results[0].stride() == torch.empty_like(x).stride() and judge(sconv, problem, results) <= 1
 
 
 def test_dense_takes_the_expanded_gradient_of_a_sum(sconv, draw):

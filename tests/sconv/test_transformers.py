@@ -54,13 +54,13 @@ def test_generates_the_same_tokens(plain, kernelized, prompts):
     def generate(model):
         options = {"max_new_tokens": 5, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
         launches = []
-        with watching_launches(lambda function: launches.append(function.fn.__name__)):
+        with watching_launches(lambda launch: launches.append(launch.name)):
             return model.generate(prompts, attention_mask=prompts != 0, **options), launches
 
     expected, no_launches = generate(plain)
     result, launches = generate(kernelized(Mode.INFERENCE))
 
-    assert (no_launches, launches) == ([], ["_convolve_dense"] * CONVOLUTIONS + ["_step"] * 4 * CONVOLUTIONS)
+    assert (no_launches, launches) == ([], ["convolve_dense"] * CONVOLUTIONS + ["step"] * 4 * CONVOLUTIONS)
     assert result.sequences.tolist() == expected.sequences.tolist()
     assert expected.sequences[:, prompts.shape[1] :].unique().numel() > 4
     torch.testing.assert_close(result.logits, expected.logits, atol=1e-4, rtol=1e-4)
@@ -73,8 +73,8 @@ def test_trains_with_the_same_gradients(plain, kernelized, prompts):
         return torch.autograd.grad(loss, list(model.parameters()))
 
     launches = []
-    with watching_launches(lambda function: launches.append(function.fn.__name__)):
+    with watching_launches(lambda launch: launches.append(launch.name)):
         result = gradients(kernelized(Mode.TRAINING))
 
-    assert launches.count("_differentiate_parameters") == CONVOLUTIONS
+    assert launches.count("differentiate_parameters") == CONVOLUTIONS
     torch.testing.assert_close(result, gradients(plain), atol=1e-4, rtol=1e-4)

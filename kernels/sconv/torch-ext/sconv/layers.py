@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from . import dense
+from .dense import api
 
 
 class causal_conv1d_fn(nn.Module):
@@ -20,7 +20,7 @@ class causal_conv1d_fn(nn.Module):
         dilation: int = 1,
         **kwargs: Any,
     ) -> Tensor:
-        return dense.causal_conv1d_fn(hidden_states, weight, bias, activation, dilation, **kwargs)
+        return api.causal_conv1d_fn(hidden_states, weight, bias, activation, dilation, **kwargs)
 
 
 class causal_conv1d_update(nn.Module):
@@ -35,4 +35,4 @@ class causal_conv1d_update(nn.Module):
         bias: Tensor | None = None,
         activation: str | None = None,
     ) -> Tensor:
-        return dense.causal_conv1d_update(hidden_states, conv_state, weight, bias, activation)
+        return api.causal_conv1d_update(hidden_states, conv_state, weight, bias, activation)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ._runtime import check_strided
+from ._runtime import AnyTensor, check_strided, is_tensor
+from ._runtime.sizes import Size
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INDICES = (torch.int32, torch.int64)
@@ -20,36 +20,35 @@ LARGEST_COUNT = 2**31 - 2**16
 
 
 def checked_count(name: str, value: Any, least: int = 0) -> int:
-    # `operator.index` would fix a size that torch.compile treats as dynamic.
-    if not isinstance(value, (int, torch.SymInt)):
-        if isinstance(value, Tensor) or not hasattr(value, "__index__"):
+    # `operator.index` would fix a size that torch.compile or a plan lets change.
+    if not isinstance(value, (int, torch.SymInt, Size)):
+        if is_tensor(value) or not hasattr(value, "__index__"):
             raise TypeError(f"{name} must be an integer, got {value!r}")
         value = operator.index(value)
     if not least <= value <= LARGEST_COUNT:
         raise ValueError(f"{name} must be from {least} to {LARGEST_COUNT}, got {value}")
-    return value
+    return value  # type: ignore[return-value]
 
 
-def is_silu(activation: object) -> bool:
+def check_activation(activation: object) -> None:
     if activation is not None and activation not in ("silu", "swish"):
         raise ValueError(f"activation must be None, 'silu' or 'swish', got {activation!r}")
-    return activation is not None
 
 
-def check_weight(weight: Tensor, channels: int, dtypes: Sequence[torch.dtype], device: torch.device) -> None:
+def check_weight(weight: AnyTensor, channels: int, dtypes: Sequence[torch.dtype], device: torch.device) -> None:
     check_strided("weight", weight, (channels, "W"), dtypes, device)
     if not 2 <= weight.shape[1] <= LARGEST_WIDTH:
         raise ValueError(f"weight must have a width from 2 to {LARGEST_WIDTH}, got shape {list(weight.shape)}")
 
 
-def check_convolution(x: Tensor, weight: Tensor, sconv_cache: Tensor) -> None:
+def check_convolution(x: AnyTensor, weight: AnyTensor, sconv_cache: AnyTensor) -> None:
     check_strided("x", x, ("T", "D"), FLOATS)
     channels, dtypes, device = x.shape[1], (x.dtype,), x.device
     check_weight(weight, channels, dtypes, device)
     check_strided("sconv_cache", sconv_cache, ("slots", weight.shape[1] - 1, channels), dtypes, device)
 
 
-def check_cache(sconv_cache: Tensor) -> None:
+def check_cache(sconv_cache: AnyTensor) -> None:
     """For a call without a weight to give the width."""
     check_strided("sconv_cache", sconv_cache, ("slots", "W - 1", "D"), FLOATS)
     if sconv_cache.shape[1] >= LARGEST_WIDTH:
@@ -57,8 +56,8 @@ def check_cache(sconv_cache: Tensor) -> None:
         raise ValueError(f"sconv_cache must have at most {LARGEST_WIDTH - 1} rows in a slot, got shape {shape}")
 
 
-def check_cache_mask(cache_mask: Tensor, batch: int, device: torch.device) -> None:
-    is_flat = isinstance(cache_mask, Tensor) and cache_mask.ndim == 1
+def check_cache_mask(cache_mask: AnyTensor, batch: int, device: torch.device) -> None:
+    is_flat = is_tensor(cache_mask) and cache_mask.ndim == 1
     check_strided("cache_mask", cache_mask, (batch,) if is_flat else (batch, 1, 1), BOOL, device)
 
 

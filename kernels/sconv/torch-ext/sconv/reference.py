@@ -16,9 +16,15 @@ def fused_decode_sconv_metadata(B: int, cache_indices: Tensor) -> tuple[Tensor, 
 
 
 def fused_extend_sconv_metadata(
-    *, B: int, T: int, cache_indices: Tensor, his_mode: int, extend_seq_lens: Any = None, his_src: Any = None,
+    *,
+    B: int,
+    T: int,
+    cache_indices: Tensor,
+    his_mode: int,
+    extend_seq_lens: Any = None,
+    his_src: Any = None,
     draft_token_num: Any = None,
-) -> tuple[Tensor, Tensor, dict[str, Tensor]]:  # fmt: skip
+) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     slots = cache_indices[:B].tolist()
     lengths = [draft_token_num] * B if his_mode == 3 else extend_seq_lens[:B].tolist()
     has_history = [his_mode == 3] * B
@@ -39,10 +45,19 @@ def fused_extend_sconv_metadata(
 
 
 def causal_conv1d(
-    x: Tensor, weight: Tensor, sconv_cache: Tensor, cache_mask: Tensor, safe_idx: Tensor, cu: Tensor, si: Tensor,
-    activation: str | None = None, use_residual: bool = True, is_decode: bool = False,
-    *, precision: torch.dtype = torch.float32,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    weight: Tensor,
+    sconv_cache: Tensor,
+    cache_mask: Tensor,
+    safe_idx: Tensor,
+    cu: Tensor,
+    si: Tensor,
+    activation: str | None = None,
+    use_residual: bool = True,
+    is_decode: bool = False,
+    *,
+    precision: torch.dtype = torch.float32,
+) -> Tensor:
     y = x.new_empty(x.shape, dtype=precision)
     starts = [*cu[:-1].tolist(), len(x)]
     for b, (slot, has_history) in enumerate(zip(safe_idx.tolist(), cache_mask.flatten().tolist(), strict=True)):
@@ -64,10 +79,18 @@ def update_sconv_cache(
 
 
 def fused_causal_conv1d_update_decode(
-    x: Tensor, weight: Tensor, sconv_cache: Tensor, cache_indices: Tensor, cache_mask: Tensor,
-    activation: str | None = None, use_residual: bool = True, track_mask: Any = None, track_indices: Any = None,
-    *, precision: torch.dtype = torch.float32,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    weight: Tensor,
+    sconv_cache: Tensor,
+    cache_indices: Tensor,
+    cache_mask: Tensor,
+    activation: str | None = None,
+    use_residual: bool = True,
+    track_mask: Any = None,
+    track_indices: Any = None,
+    *,
+    precision: torch.dtype = torch.float32,
+) -> Tensor:
     slots, starts = cache_indices[: len(x)], torch.arange(len(x) + 1, device=x.device)
     has_history = cache_mask.flatten() & (slots >= 0)
     y = causal_conv1d(
@@ -82,9 +105,13 @@ def fused_causal_conv1d_update_decode(
 
 
 def save_intermediate_conv_windows(
-    sconv_cache: Tensor, hidden_states: Tensor, cache_indices: Tensor, intermediate_out: Tensor, batch_size: int,
+    sconv_cache: Tensor,
+    hidden_states: Tensor,
+    cache_indices: Tensor,
+    intermediate_out: Tensor,
+    batch_size: int,
     draft_token_num: int,
-) -> None:  # fmt: skip
+) -> None:
     for b, slot in enumerate(cache_indices[:batch_size].tolist()):
         drafts = hidden_states[b] if hidden_states.ndim == 3 else hidden_states.tensor_split(batch_size)[b]
         for t in range(draft_token_num if slot >= 0 else 0):
@@ -100,9 +127,16 @@ def fused_gather_scatter_to_sconv_cache(
 
 
 def fused_draft_extend_sconv_cache(
-    hidden_states: Tensor, sconv_cache: Tensor, cache_indices: Tensor, num_accept_tokens: Tensor, draft_token_num: int,
-    do_tracking: bool = False, crossed: Any = None, track_step: Any = None, mamba_track_indices: Any = None,
-) -> None:  # fmt: skip
+    hidden_states: Tensor,
+    sconv_cache: Tensor,
+    cache_indices: Tensor,
+    num_accept_tokens: Tensor,
+    draft_token_num: int,
+    do_tracking: bool = False,
+    crossed: Any = None,
+    track_step: Any = None,
+    mamba_track_indices: Any = None,
+) -> None:
     _, kept, channels = sconv_cache.shape
     drafts = hidden_states.reshape(len(cache_indices), draft_token_num, channels)
     for b, (slot, accepted) in enumerate(zip(cache_indices.tolist(), num_accept_tokens.tolist(), strict=False)):
@@ -115,9 +149,16 @@ def fused_draft_extend_sconv_cache(
 
 
 def causal_conv1d_fn(
-    hidden_states: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, dilation: int = 1,
-    *, seq_idx: Tensor | None = None, precision: torch.dtype = torch.float32, **kwargs: Any,
-) -> Tensor:  # fmt: skip
+    hidden_states: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    dilation: int = 1,
+    *,
+    seq_idx: Tensor | None = None,
+    precision: torch.dtype = torch.float32,
+    **kwargs: Any,
+) -> Tensor:
     x, length, width = hidden_states.to(precision), hidden_states.shape[2], weight.shape[1]
     total = torch.zeros_like(x)
     for tap in range(width):
@@ -130,9 +171,14 @@ def causal_conv1d_fn(
 
 
 def causal_conv1d_update(
-    hidden_states: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None = None,
-    activation: str | None = None, *, precision: torch.dtype = torch.float32,
-) -> Tensor:  # fmt: skip
+    hidden_states: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    *,
+    precision: torch.dtype = torch.float32,
+) -> Tensor:
     inputs = torch.cat([conv_state.float(), hidden_states.float()], dim=2)
     conv_state.copy_(inputs[..., hidden_states.shape[2] :])
     return causal_conv1d_fn(inputs, weight, bias, activation, precision=precision)[..., conv_state.shape[2] :]

@@ -33,6 +33,7 @@ class Layer:
     layout: Layout = "contiguous"
     # Whether a quarter of the rows are padding, and another quarter have no history.
     irregular: bool = True
+    slots: int | None = None  # in the cache; by default just over two for each row
 
     def draw(self, *shape: int) -> Tensor:
         return laid_out(torch.randn(shape, dtype=self.dtype), self.layout)
@@ -57,6 +58,5 @@ class Layer:
         is_stale[slots[(slots >= 0) & has_history]] = False
         return cache.masked_fill_(is_stale[:, None, None], torch.nan)
 
-    @staticmethod
-    def _slots(batch: int) -> int:
-        return 2 * batch + 1
+    def _slots(self, batch: int) -> int:
+        return self.slots or 2 * batch + 1

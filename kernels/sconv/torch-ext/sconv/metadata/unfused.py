@@ -1,34 +1,11 @@
-"""What a step's metadata holds, and its unfused forms, which are plain torch and run on any device."""
-
-from typing import TypedDict
+"""A step's metadata in plain torch, on any device."""
 
 import torch
 from torch import Tensor
 
-from ._runtime import check_strided
-from .operands import BOOL, INDICES, check_covers, checked_count
-
-PAD_SLOT_ID = -1
-
-
-class SconvDecodeMetadata(TypedDict):
-    """The arguments of `causal_conv1d` that describe the batch."""
-
-    cache_mask: Tensor  # bool [B, 1, 1]: the sequence has a history, and is not padding
-    safe_idx: Tensor  # int64 [B]: its slot, or 0 for padding
-    cu: Tensor  # int64 [B + 1]: the running total of the lengths, from 0
-    si: Tensor  # int32 [T]: each token's sequence
-
-
-class SconvExtendMetadata(SconvDecodeMetadata):
-    """The same keys, for sequences of any lengths."""
-
-
-class SconvMetadataOut(SconvDecodeMetadata):
-    """All that a fused call fills."""
-
-    query_start_loc: Tensor  # int32 [B + 1], equal to `cu`
-    has_initial_state: Tensor  # bool [B]
+from .._runtime import check_strided
+from ..operands import BOOL, INDICES, check_covers, checked_count
+from .keys import PAD_SLOT_ID, SconvDecodeMetadata, SconvExtendMetadata
 
 
 def precompute_helion_decode_metadata(

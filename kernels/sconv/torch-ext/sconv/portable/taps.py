@@ -1,12 +1,11 @@
 """The arithmetic of the convolution, which every kernel does in the same order."""
 
-import functools
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from .._runtime import Operand
 from .addressing import first_channel
 
 
@@ -23,15 +22,11 @@ class Form(NamedTuple):
     residual: bool
 
 
-def form_of(weight: Tensor, span: int, silu: bool, residual: bool = False) -> Form:
-    return _form(weight.shape[1], weight.stride(), weight.element_size(), span, silu, residual)
-
-
-@functools.cache
-def _form(width: int, strides: tuple[int, int], item_size: int, span: int, silu: bool, residual: bool) -> Form:
+def form_of(weight: Operand, span: int, silu: bool, residual: bool = False) -> Form:
+    width, strides, item_size = weight.shape[1], weight.strides, weight.element_size()
     halvings = (width - 1).bit_length()
     pack = min(span, 16 // (width * item_size)) if strides == (1 << halvings, 1) == (width, 1) else 1
-    return Form(width, halvings, *strides, span, max(pack, 1), silu, residual)
+    return Form(width, halvings, strides[0], strides[1], span, max(pack, 1), silu, residual)
 
 
 @triton.jit

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from .._runtime import cdiv, next_power_of_2
+
 
 class Tile(NamedTuple):
     rows: int
@@ -14,7 +16,7 @@ class Tile(NamedTuple):
         return max(self.channels // (32 * self.warps), 1)
 
     def programs(self, rows: int, channels: int) -> int:
-        return -(-rows // self.rows) * -(-channels // self.channels)
+        return cdiv(rows, self.rows) * cdiv(channels, self.channels)
 
 
 def prefill_tile(tokens: int, sequences: int, channels: int, item_size: int) -> Tile:
@@ -35,7 +37,7 @@ def uniform_metadata_tile() -> Tile:
 
 def window_tile(kept: int) -> Tile:
     """One window of the cache, whole."""
-    return Tile(1 << (kept - 1).bit_length(), 512, 4)
+    return Tile(next_power_of_2(kept), 512, 4)
 
 
 def dense_tile(channels_last: bool) -> Tile:

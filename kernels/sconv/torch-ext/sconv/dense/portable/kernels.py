@@ -1,50 +1,16 @@
 """The convolution over a dense batch [batch, channels, length] with no history, and its gradients."""
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from . import tiles
-from .addressing import address, locate, view
-from .launch import await_inputs, launch
-from .taps import convolve, form_of, load_taps
-
-
-def convolve_dense(
-    x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor | None, y: Tensor, silu: bool, dilation: int
-) -> None:
-    """A negative `dilation` reads later tokens instead of earlier ones."""
-    batch, channels, length = x.shape
-    tile = tiles.dense_tile(x.stride(1) == 1)
-    launch(
-        _convolve_dense, batch * tile.programs(length, channels), x,
-        view(x), weight, view(bias), view(labels), view(y), length, channels, dilation,
-        form_of(weight, tile.span, silu), tile.rows, tile.channels, warps=tile.warps,
-    )  # fmt: skip
-
-
-def differentiate_dense(
-    x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor | None, grad: Tensor, x_grad: Tensor, silu: bool,
-    dilation: int,
-) -> Tensor:  # fmt: skip
-    """Fill `x_grad`, and return float32 [width + 1, channels]: the gradients of each tap, then of the bias."""
-    batch, channels, length = x.shape
-    tile = tiles.dense_tile(x.stride(1) == 1)
-    # Summed afterwards, since atomics would not repeat bit for bit.
-    partials = x.new_empty((batch * -(-length // tile.rows), weight.shape[1] + 1, channels), dtype=torch.float32)
-    sum_grad = torch.empty_like(x, dtype=torch.float32) if silu else None
-    launch(
-        _differentiate_parameters, batch * tile.programs(length, channels), x,
-        view(x), weight, view(bias), view(labels), view(grad), view(sum_grad), partials, length, channels, dilation,
-        form_of(weight, tile.span, silu=False), tile.rows, tile.channels, warps=tile.warps,
-    )  # fmt: skip
-    convolve_dense(grad if sum_grad is None else sum_grad, weight, None, labels, x_grad, False, -dilation)
-    return partials.sum(0)
+from ..._runtime import Strided, address
+from ...portable.addressing import locate
+from ...portable.launch import await_inputs
+from ...portable.taps import convolve, load_taps
 
 
 @triton.jit
-def load_bias(bias: tl.tuple, channel: tl.tensor, channels: tl.tensor) -> tl.tensor:
+def load_bias(bias: Strided, channel: tl.tensor, channels: tl.tensor) -> tl.tensor:
     return tl.load(address(bias, (channel,)), channel < channels, 0.0).to(tl.float32)
 
 
@@ -57,9 +23,16 @@ def _locate_tile(length: tl.tensor, channels: tl.tensor, TOKENS: tl.constexpr, C
 
 @triton.jit
 def _load_shifted(
-    x: tl.tuple, labels: tl.tuple, sequence: tl.tensor, token: tl.tensor, channel: tl.tensor, length: tl.tensor,
-    channels: tl.tensor, dilation: tl.tensor, WIDTH: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+    x: Strided,
+    labels: Strided,
+    sequence: tl.tensor,
+    token: tl.tensor,
+    channel: tl.tensor,
+    length: tl.tensor,
+    channels: tl.tensor,
+    dilation: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tuple:
     """Each tap's inputs, which are zero beyond the row's ends and where the label differs from the token's."""
     inputs = ()
     if labels is not None:
@@ -74,11 +47,21 @@ def _load_shifted(
 
 
 @triton.jit(do_not_specialize=["length"])
-def _convolve_dense(
-    x: tl.tuple, weight: tl.tensor, bias: tl.tuple, labels: tl.tuple, y: tl.tuple, length: tl.tensor,
-    channels: tl.tensor, dilation: tl.tensor,
-    FORM: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr, OVERLAPS: tl.constexpr,
-) -> None:  # fmt: skip
+def convolve_dense(
+    x: Strided,
+    weight: tl.tensor,
+    bias: Strided,
+    labels: Strided,
+    y: Strided,
+    length: tl.tensor,
+    channels: tl.tensor,
+    dilation: tl.tensor,
+    FORM: tl.constexpr,
+    TOKENS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    """A negative `dilation` reads later tokens instead of earlier ones."""
     _, sequence, token, channel = _locate_tile(length, channels, TOKENS, CHANNELS)
     await_inputs(OVERLAPS)
     inputs = _load_shifted(x, labels, sequence, token, channel, length, channels, dilation, FORM.width)
@@ -88,11 +71,22 @@ def _convolve_dense(
 
 
 @triton.jit(do_not_specialize=["length"])
-def _differentiate_parameters(
-    x: tl.tuple, weight: tl.tensor, bias: tl.tuple, labels: tl.tuple, grad: tl.tuple, sum_grad: tl.tuple,
-    partials: tl.tensor, length: tl.tensor, channels: tl.tensor, dilation: tl.tensor,
-    FORM: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr, OVERLAPS: tl.constexpr,
-) -> None:  # fmt: skip
+def differentiate_parameters(
+    x: Strided,
+    weight: tl.tensor,
+    bias: Strided,
+    labels: Strided,
+    grad: Strided,
+    sum_grad: Strided,
+    partials: tl.tensor,
+    length: tl.tensor,
+    channels: tl.tensor,
+    dilation: tl.tensor,
+    FORM: tl.constexpr,
+    TOKENS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
     """With SiLU, `sum_grad` receives the gradient before the activation. `FORM` leaves the activation out."""
     block, sequence, token, channel = _locate_tile(length, channels, TOKENS, CHANNELS)
     in_range = (token < length) & (channel < channels)

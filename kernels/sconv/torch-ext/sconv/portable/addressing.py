@@ -1,22 +1,7 @@
-"""Strided tensors as kernel arguments, and each program's share of them."""
+"""Each program's share of a call, and a sequence's inputs."""
 
 import triton
 import triton.language as tl
-from torch import Tensor
-
-
-def view(tensor: Tensor | None) -> tuple[object, ...] | None:
-    """A tensor followed by its strides. It is a plain tuple, since Triton rebuilds a named one at each launch."""
-    return None if tensor is None else (tensor, *tensor.stride())
-
-
-@triton.jit
-def address(strided: tl.tuple, indices: tl.tuple) -> tl.tensor:
-    """Pointers into a view, with 64-bit offsets. The indices broadcast, and those left out are 0."""
-    pointers = strided[0]
-    for axis in tl.static_range(len(indices)):
-        pointers = pointers + indices[axis].to(tl.int64) * strided[axis + 1]
-    return pointers
 
 
 @triton.jit
@@ -36,9 +21,15 @@ def locate(channels: tl.tensor, CHANNELS: tl.constexpr, SPAN: tl.constexpr) -> t
 
 @triton.jit
 def load_inputs(
-    tokens: tl.tensor, token_stride: tl.tensor, history: tl.tensor, history_stride: tl.tensor, kept: tl.tensor,
-    position: tl.tensor, wanted: tl.tensor, has_history: tl.tensor,
-) -> tl.tensor:  # fmt: skip
+    tokens: tl.tensor,
+    token_stride: tl.tensor,
+    history: tl.tensor,
+    history_stride: tl.tensor,
+    kept: tl.tensor,
+    position: tl.tensor,
+    wanted: tl.tensor,
+    has_history: tl.tensor,
+) -> tl.tensor:
     """A sequence's inputs. Position 0 is the first of `tokens`, and -1 the newest of the `kept` rows of `history`.
 
     History that is switched off reads as zero and is never loaded, since a stale slot may hold NaN.

@@ -1,0 +1,1 @@
+"""The convolution over dense batches [B, D, L], with Transformers' interface."""

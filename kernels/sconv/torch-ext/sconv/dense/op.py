@@ -1,0 +1,103 @@
+"""The routes of the calls on dense batches, and the convolution's gradients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .._ops import add_op_namespace_prefix, ops
+from .._runtime import AnyTensor, Operation, Paths, Plan
+from ..writing import writing_operation
+from .calls import Convolve, Differentiate, Step, checked_convolve, checked_step, empty_like, empty_sums
+
+_PATHS = Paths(__package__, "portable")
+
+STEP = writing_operation(
+    "step",
+    "Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias, str? activation, Tensor(b!) y",
+    Step,
+    _PATHS,
+    checked_step,
+    growing=("x", "state", "y"),
+    results=lambda call: call.y,
+)
+
+
+def _plan_convolve(plan: Plan, call: Convolve) -> AnyTensor:
+    call = checked_convolve(call)
+    if call.y is None:
+        call = call._replace(y=empty_like(call.x))
+    _PATHS.build(plan, call)
+    return call.y
+
+
+def _plan_differentiate(plan: Plan, call: Differentiate) -> tuple[AnyTensor, AnyTensor]:
+    if call.x_grad is None:
+        call = call._replace(x_grad=empty_like(call.x), sums=empty_sums(call.weight))
+    _PATHS.build(plan, call)
+    return call.x_grad, call.sums
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
+    *operands, ctx.activation, ctx.dilation = inputs
+    ctx.save_for_backward(*operands)
+
+
+@once_differentiable
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight, bias, labels = ctx.saved_tensors
+    x_grad, sums = _DIFFERENTIATE(Differentiate(x, weight, bias, labels, ctx.activation, ctx.dilation, grad))
+    return x_grad, sums[:-1].T.to(weight.dtype), None if bias is None else sums[-1].to(bias.dtype), None, None, None
+
+
+class _Convolution(torch.autograd.Function):
+    """For eager training, which so skips the dispatcher and the checks."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        y = CONVOLVE(Convolve(*inputs))
+        _save(ctx, inputs)
+        return y
+
+    backward = staticmethod(_gradients)
+
+
+CONVOLVE = Operation(
+    Convolve,
+    _plan_convolve,
+    lambda call: ops.convolve_dense.default(*checked_convolve(call)[:-1]),
+    differentiate=lambda call: _Convolution.apply(*call[:-1]),
+    growing=("x", "labels", "y"),
+)
+_DIFFERENTIATE = Operation(
+    Differentiate,
+    _plan_differentiate,
+    lambda call: ops.differentiate_dense.default(*call[:-2]),
+    growing=("x", "labels", "grad", "x_grad"),
+)
+
+_INPUTS = "Tensor x, Tensor weight, Tensor? bias, Tensor? labels, str? activation, int dilation"
+
+torch.library.define(add_op_namespace_prefix("convolve_dense"), f"({_INPUTS}) -> Tensor")
+torch.library.register_fake(add_op_namespace_prefix("convolve_dense"), lambda x, *_: empty_like(x))
+torch.library.register_autograd(add_op_namespace_prefix("convolve_dense"), _gradients, setup_context=_save)
+
+
+@torch.library.impl(add_op_namespace_prefix("convolve_dense"), "default")
+def _convolve(x: Tensor, *rest: Any) -> Tensor:
+    # Allocated as the fake is, since torch has its own rules for the strides of odd layouts.
+    return CONVOLVE.run(Convolve._make((x, *rest, empty_like(x))))
+
+
+torch.library.define(add_op_namespace_prefix("differentiate_dense"), f"({_INPUTS}, Tensor grad) -> (Tensor, Tensor)")
+
+
+@torch.library.register_fake(add_op_namespace_prefix("differentiate_dense"))
+def _empty_gradients(x: Tensor, weight: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return empty_like(x), empty_sums(weight)
+
+
+@torch.library.impl(add_op_namespace_prefix("differentiate_dense"), "default")
+def _differentiate(*inputs: Any) -> tuple[Tensor, Tensor]:
+    return _DIFFERENTIATE.run(Differentiate._make((*inputs, *_empty_gradients(*inputs))))

@@ -1,0 +1,1 @@
+"""The Triton kernels, which every GPU runs, as does the interpreter."""

@@ -1,0 +1,1 @@
+"""A step's metadata, which all its layers share."""

@@ -1,0 +1,1 @@
+"""The convolution over packed sequences, with SGLang's interface."""

@@ -1,0 +1,1 @@
+"""Copying windows of inputs, into the cache or beside it."""
