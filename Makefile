@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
-# A GPU build of torch pins its own Triton; a CPU build gets the newest that the Gluon path supports.
-PINS ?= torch==2.13.0 'triton<3.10'
+# torch and Triton for a new environment. With none, it borrows those of $(PYTHON), or else gets torch 2.13.0.
+PINS ?=
 # On a GPU, a test worker needs up to 14 GB of its memory.
 WORKERS ?= auto
 ARGS ?=
@@ -48,6 +48,5 @@ clean:
 	rm -rf build kernels/*/build
 
 $(READY): pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install $(PINS) --editable '.[test,lint]'
+	$(PYTHON) tools/make_venv.py $(VENV) $(PINS)
 	touch $@

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from kernels import get_local_kernel
+from kernels import Metadata, get_local_kernel
 
 from dropin.build import build
 from dropin.project import Kernel, SourceError
@@ -55,11 +55,34 @@ def test_build_holds_sources_and_nothing_stale(package, tmp_path):
     build_toy(tmp_path)
     (package / "old.py").rename(package / "inner" / "new.py")
     (package / "notes.txt").write_text("not a source")
+    (package / "inner" / "._new.py").write_bytes(b"\0\5 macOS's attributes")
+    (package / ".#__init__.py").symlink_to("an editor's lock")
     assert set(files_of(build_toy(tmp_path))) == {"__init__.py", "inner/new.py", "_ops.py", "metadata.json"}
 
 
 def test_build_is_reproducible(package, tmp_path):
     assert files_of(build_toy(tmp_path, "first")) == files_of(build_toy(tmp_path, "second"))
+
+
+def test_a_byte_order_mark_and_windows_line_ends_change_nothing(package, tmp_path):
+    plain = files_of(build_toy(tmp_path, "plain"))
+    (tmp_path / "build.toml").write_text(MANIFEST, encoding="utf-8-sig", newline="\r\n")
+    assert files_of(build_toy(tmp_path, "marked")) == plain
+
+
+@pytest.mark.parametrize(
+    ("lines", "minver", "dependencies"),
+    [
+        ("", "0.14.0", []),
+        ('kernel-depends = [{ repo-id = "a/b", version = 1 }]', "0.17.0", ["a/b"]),
+        ('[general.cuda]\nkernel-depends = [{ repo-id = "a/b", version = 1 }]', "0.17.0", ["a/b"]),
+    ],
+)
+def test_metadata_names_the_oldest_loader(package, tmp_path, lines, minver, dependencies):
+    (tmp_path / "build.toml").write_text(MANIFEST.replace("[general.hub]", f"{lines}\n[general.hub]"))
+    path = build_toy(tmp_path) / "metadata.json"
+    assert json.loads(path.read_text())["kernels-minver"] == minver
+    assert [dependency.repo_id for dependency in Metadata.read_from_file(path).kernel_depends] == dependencies
 
 
 def test_two_versions_share_a_process(package, tmp_path):

@@ -49,7 +49,8 @@ def test_an_installed_wheel_works_in_an_empty_folder(tmp_path):
     assert package.startswith(str(site)) and kernel.startswith(str(home)) and product == "576.0"
     # A second run repairs the build, and rewrites nothing else.
     written = os.stat(kernel).st_mtime_ns
-    Path(kernel).with_name("matmul.py").write_text("damaged")
+    Path(kernel).with_name("reference.py").write_text("damaged")
+    Path(kernel).with_name(".DS_Store").touch()
     assert run("-c", LOAD_AND_RUN).split()[1] == kernel
     assert os.stat(kernel).st_mtime_ns == written and len(list(home.glob("**/builds/nvfp4/*"))) == 1
 

@@ -3,9 +3,9 @@
 import base64
 import hashlib
 import json
-import shutil
 from pathlib import Path
 
+from .files import Files, replace_folders
 from .project import Kernel, SourceError
 from .rules import violations
 
@@ -23,48 +23,49 @@ def add_op_namespace_prefix(op_name: str) -> str:
 
 
 def build(kernel: Kernel, destination: Path) -> list[Path]:
-    """Write one variant per backend under `destination`. A refused tree leaves earlier builds as they were."""
-    variants = []
-    for name, files in variants_of(kernel).items():
-        variant = destination / name
-        shutil.rmtree(variant, ignore_errors=True)
-        for path, content in files.items():
-            (variant / path).parent.mkdir(parents=True, exist_ok=True)
-            (variant / path).write_bytes(content)
-        variants.append(variant)
-    return variants
+    """Write one variant per backend under `destination`. A failure leaves earlier builds as they were."""
+    variants = variants_of(kernel)
+    replace_folders(destination, variants)
+    return [destination / name for name in variants]
 
 
-def variants_of(kernel: Kernel) -> dict[str, dict[str, bytes]]:
-    """Each variant's files, by their paths."""
+def sources_of(kernel: Kernel) -> Files:
     if faults := list(violations(kernel)):
         raise SourceError("\n".join(faults))
     extensions = kernel.manifest["torch-noarch"].get("pyext", ["py", "pyi"])
-    sources = {
+    return {
         path.relative_to(kernel.package).as_posix(): path.read_bytes()
-        for path in sorted(kernel.package.rglob("*"))
+        for path in kernel.package_entries()
         if path.is_file() and path.suffix.removeprefix(".") in extensions
     }
+
+
+def variants_of(kernel: Kernel, sources: Files | None = None) -> dict[str, Files]:
+    """Each variant's files, from the kernel's own sources unless others are given."""
+    sources = sources or sources_of(kernel)
     return {f"torch-{backend}": _variant_files(kernel, backend, sources) for backend in kernel.general["backends"]}
 
 
-def _variant_files(kernel: Kernel, backend: str, sources: dict[str, bytes]) -> dict[str, bytes]:
+def _variant_files(kernel: Kernel, backend: str, sources: Files) -> Files:
     # The loader caches modules by id and refuses changed files under an old one, so the id follows the content.
     content_hash = hashlib.sha256(json.dumps([kernel.manifest, _digests(sources)]).encode()).hexdigest()[:12]
     build_id = f"_{kernel.package.name}_{backend}_{content_hash}"
     files = {**sources, "_ops.py": _OPS_MODULE.format(namespace=build_id).encode()}
-    metadata = {
+    kernel_depends = kernel.depends("kernel", backend)
+    metadata: dict[str, object] = {
         "name": kernel.name,
         "id": build_id,
         "version": kernel.general["version"],
-        "license": kernel.general["license"],
-        "python-depends": kernel.general.get("python-depends", []),
-        "kernel-depends": kernel.general.get("kernel-depends", []),
+        # The oldest `kernels` that can load it, as kernel-builder reckons.
+        "kernels-minver": "0.17.0" if kernel_depends else "0.14.0",
+        **{key: kernel.general[key] for key in ("license", "upstream", "source") if key in kernel.general},
+        "python-depends": kernel.depends("python", backend),
+        "kernel-depends": kernel_depends,
         "backend": {"type": backend},
         "digest": {"algorithm": "sha256", "files": _digests(files)},
     }
     return {**files, "metadata.json": (json.dumps(metadata, indent=2) + "\n").encode()}
 
 
-def _digests(files: dict[str, bytes]) -> dict[str, str]:
+def _digests(files: Files) -> dict[str, str]:
     return {name: base64.b64encode(hashlib.sha256(content).digest()).decode() for name, content in files.items()}

@@ -2,11 +2,13 @@
 
 import functools
 import json
-import uuid
+import shutil
+import tempfile
 from pathlib import Path
 from types import ModuleType
 
 from .build import variants_of
+from .files import Files, differences, write_folder, write_whole
 from .project import ROOT, Kernel, kernel_names
 
 
@@ -16,8 +18,10 @@ def load(name: str) -> ModuleType:
     if name not in kernel_names():
         raise ValueError(f"name must be one of {', '.join(kernel_names())}, got {name!r}")
     # Imported late, so that `import dropin` stays quick.
+    from .requirements import require_torch_and_triton
+
+    require_torch_and_triton()
     import triton
-    from huggingface_hub import cached_assets_path
     from kernels import get_local_kernel
 
     from .loading import variant_name
@@ -26,18 +30,41 @@ def load(name: str) -> ModuleType:
         from .interpreter import repair
 
         repair()
-    files = variants_of(Kernel.open(ROOT / "kernels" / name))[variant_name()]
-    builds = cached_assets_path("dropin-kernels", "builds", name)
+    return get_local_kernel(stored(name, variants_of(Kernel.open(ROOT / "kernels" / name))[variant_name()]))
+
+
+def stored(name: str, files: Files) -> Path:
+    """A folder that holds just this build: in the cache, or if that cannot be written, for this process alone."""
+    from huggingface_hub.constants import HF_ASSETS_CACHE
+
+    builds = Path(HF_ASSETS_CACHE, "dropin-kernels", "builds", name).expanduser().absolute()
     kept = builds / json.loads(files["metadata.json"])["id"]
-    for path, content in files.items():
-        if not (kept / path).is_file() or (kept / path).read_bytes() != content:
-            _write_whole(kept / path, content, builds)
-    return get_local_kernel(kept)
+    try:
+        _repair(kept, files)
+    except OSError:
+        return _temporary(files)
+    return kept
 
 
-def _write_whole(path: Path, content: bytes, staging: Path) -> None:
-    """Other ranks may be writing and loading the same build, and the loader refuses one with a stray file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = staging / uuid.uuid4().hex
-    temporary.write_bytes(content)
-    temporary.replace(path)
+def _repair(folder: Path, files: Files) -> None:
+    """Ranks on other hosts may be writing and loading the same build, so it takes no lock and goes file by file."""
+    strays, wrong = differences(folder, files)
+    # The loader refuses a build with a stray file, so ours are staged outside it too.
+    for stray in strays:
+        if stray.is_dir() and not stray.is_symlink():
+            shutil.rmtree(stray)
+        else:
+            stray.unlink(missing_ok=True)
+    for path in wrong:
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        write_whole(folder / path, files[path], staging=folder.parent)
+
+
+def _temporary(files: Files) -> Path:
+    from multiprocessing.util import Finalize
+
+    folder = Path(tempfile.mkdtemp(prefix="dropin-build-"))
+    # A kernel reads its sources for as long as it runs. Unlike with `atexit`, a forked child's exit leaves them.
+    Finalize(None, shutil.rmtree, (folder,), {"ignore_errors": True}, exitpriority=0)
+    write_folder(folder, files)
+    return folder

@@ -13,12 +13,14 @@ import torch
 
 from .build import build
 from .project import NAMESPACE, Kernel, source_folders
+from .requirements import require_torch_and_triton
 
 
 def choose_device() -> str:
     """The GPU if there is one; else the CPU, through the repaired interpreter. Call before importing Triton."""
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
+    require_torch_and_triton()
     if os.environ.get("TRITON_INTERPRET") != "1":
         return "cuda"
     from .interpreter import repair
@@ -41,7 +43,9 @@ def local_builds() -> Iterator[None]:
     if "huggingface_hub.constants" in sys.modules and os.environ.get("HF_HUB_OFFLINE") != "1":
         raise RuntimeError("huggingface_hub was imported before it could be set offline; set HF_HUB_OFFLINE=1")
     os.environ["HF_HUB_OFFLINE"] = "1"
-    with tempfile.TemporaryDirectory(prefix="dropin-builds-") as folder:
+    # LOCAL_KERNELS is split at every colon, so a TMPDIR with one gives way to the system's default.
+    parent = "/tmp" if ":" in tempfile.gettempdir() else None
+    with tempfile.TemporaryDirectory(prefix="dropin-builds-", dir=parent) as folder:
         overrides = []
         for kernel in map(Kernel.open, source_folders()):
             build(kernel, Path(folder, kernel.name))

@@ -29,9 +29,9 @@ class Kernel:
         path = folder / "build.toml"
         try:
             Build.open(folder)
+            manifest = tomlkit.parse(path.read_text(encoding="utf-8-sig")).unwrap()
         except (OSError, ValueError) as error:
             raise SourceError(f"{path}: {error}") from error
-        manifest = tomlkit.parse(path.read_text(encoding="utf-8")).unwrap()
         if "torch-noarch" not in manifest or "repo-id" not in manifest["general"].get("hub", {}):
             raise SourceError(f"{path}: needs a [torch-noarch] table, and a repo-id under [general.hub]")
         return cls(folder, manifest)
@@ -49,8 +49,22 @@ class Kernel:
         return self.general["hub"]["repo-id"]
 
     @property
+    def branch(self) -> str:
+        return self.general["hub"].get("branch") or f"v{self.general['version']}"
+
+    @property
     def package(self) -> Path:
         return self.folder / "torch-ext" / python_name(self.name)
+
+    def package_entries(self) -> list[Path]:
+        """Without hidden ones, which editors and file managers leave and Python cannot import."""
+        entries = sorted(self.package.rglob("*"))
+        return [path for path in entries if not any(part[0] == "." for part in path.relative_to(self.package).parts)]
+
+    def depends(self, kind: str, backend: str) -> list[Any]:
+        """The "python" or "kernel" dependencies of every backend, then this one's own."""
+        key = f"{kind}-depends"
+        return self.general.get(key, []) + self.general.get(backend, {}).get(key, [])
 
 
 def python_name(name: str) -> str:

@@ -29,10 +29,10 @@ def violations(kernel: Kernel) -> Iterator[str]:
         yield f"{package / '__init__.py'}: missing"
     if (package / "_ops.py").exists():
         yield f"{package / '_ops.py'}: the build generates this file"
-    for path in [package, *sorted(package.rglob("*"))]:
+    for path in [package, *kernel.package_entries()]:
         if path.is_symlink():
             yield f"{path}: a symbolic link does not survive a build"
-        elif path.suffix == ".py":
+        elif path.suffix == ".py" and path.is_file():
             yield from (f"{path}:{line}: {fault}" for line, fault in _module_faults(kernel, path))
 
 
@@ -42,12 +42,16 @@ def _module_faults(kernel: Kernel, path: Path) -> Iterator[tuple[int, str]]:
     except SyntaxError as error:
         yield error.lineno or 1, f"must parse as Python 3.9: {error.msg}"
         return
+    except ValueError as error:  # null bytes, as in UTF-16, before Python 3.11.4
+        yield 1, f"must parse as Python 3.9: {error}"
+        return
     yield from _import_faults(kernel, tree, depth=len(path.relative_to(kernel.package).parts))
     yield from _op_name_faults(tree)
 
 
 def _import_faults(kernel: Kernel, tree: ast.Module, depth: int) -> Iterator[tuple[int, str]]:
-    importable = _ALWAYS_IMPORTABLE | set(kernel.general.get("python-depends", []))
+    listed = (name for backend in kernel.general["backends"] for name in kernel.depends("python", backend))
+    importable = _ALWAYS_IMPORTABLE.union(listed)
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             modules = [alias.name for alias in node.names]
