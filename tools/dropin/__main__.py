@@ -1,17 +1,22 @@
 """The `dropin` command."""
 
 import argparse
+import os
 import re
+import signal
 import sys
 from pathlib import Path
 
 from .build import build
 from .project import Kernel, SourceError, source_folders
+from .requirements import RequirementError
 
 # The other commands are imported on use, so that building does not wait for torch.
 
 
 def _build(options: argparse.Namespace) -> None:
+    # So that it clears up. The other commands keep the default, which also ends a process that waits for a GPU.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     for folder in options.folders or source_folders():
         kernel = Kernel.open(folder)
         for variant in build(kernel, (options.out / kernel.name if options.out else folder) / "build"):
@@ -71,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("bench", parents=[selection], help="time each kernel beside its installed peers")
     command.add_argument("--skip", type=_regex, default="^$", help="regex on the names of peers to leave out")
     command.add_argument("--json", type=Path, help="write every figure to this file")
-    command.add_argument("--chart", type=Path, help="draw the speed against each peer in this SVG or PNG file")
+    command.add_argument("--chart", type=Path, help="draw the speed against each peer in an SVG, PNG or PDF")
     command.add_argument("--saved", type=Path, nargs="+", help="time nothing, and chart these files from --json")
     command.set_defaults(run=_bench)
 
@@ -88,12 +93,34 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main() -> None:
-    options = _parser().parse_args()
+def _run() -> None:
     try:
+        options = _parser().parse_args()
         options.run(options)
-    except SourceError as error:
+    finally:
+        try:
+            print(end="", flush=True)
+        except OSError:
+            # Or Python would try again as it exits, and print that failure too.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise
+
+
+def main() -> None:
+    try:
+        _run()
+    except (RequirementError, SourceError) as error:
         sys.exit(str(error))
+    except ModuleNotFoundError as error:
+        if error.name != "matplotlib":
+            raise
+        sys.exit("--chart needs matplotlib: pip install matplotlib")
+    except BrokenPipeError:
+        sys.exit("stopped, because the pipe for the output was closed")
+    except OSError as error:
+        sys.exit(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
 
 
 if __name__ == "__main__":

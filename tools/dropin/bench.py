@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from .files import require_writable, write_whole
 from .loading import choose_device, load, local_builds
 from .parity import ParityError
 from .paths import name_paths, recording_paths
@@ -25,12 +26,16 @@ from .workload import Call, Workload
 def bench(
     pattern: re.Pattern[str], skipped_peers: re.Pattern[str], json_path: Path | None, chart_path: Path | None = None
 ) -> None:
+    if json_path:
+        require_writable("--json", json_path)
+    if chart_path:
+        from .chart import draw_chart, require_drawable  # before the long run, since matplotlib is optional
+
+        require_drawable(chart_path)
     device = choose_device()
     cases = select("benchmarks", pattern)
     if device != "cuda":
         sys.exit("dropin bench needs a GPU, with TRITON_INTERPRET unset; dropin check runs without one")
-    if chart_path:
-        from .chart import draw_chart  # before the long run, since matplotlib is optional
     peak_flops, peak_bytes = card_limits()
     card = torch.cuda.get_device_name()
     print(f"{card}: matmul {peak_flops / 1e12:.0f} TFLOP/s, copy {peak_bytes / 1e9:.0f} GB/s")
@@ -52,7 +57,7 @@ def bench(
             records[name] = {"floor_us": floor, **race(kernel, workload, skipped_peers)}
             tqdm.write(describe(name, records[name]))
             if json_path:
-                json_path.write_text(json.dumps(report, indent=1) + "\n")
+                write_whole(json_path, f"{json.dumps(report, indent=1)}\n".encode())
     if wrong := [name for name, record in records.items() if "wrong" in record]:
         sys.exit(f"wrong results: {', '.join(wrong)}")
     if chart_path:
@@ -61,15 +66,28 @@ def bench(
 
 def chart_saved(pattern: re.Pattern[str], json_paths: list[Path], chart_path: Path) -> None:
     """One chart of several runs. Of a case that was run twice, the later file's figures count."""
-    from .chart import draw_chart
+    from .chart import draw_chart, require_drawable
 
-    reports = [json.loads(path.read_text()) for path in json_paths]
+    require_drawable(chart_path)
+    reports = [_saved_report(path) for path in json_paths]
     first, *others = ((report["device"], report["versions"]) for report in reports)
     for path, setup in zip(json_paths[1:], others, strict=True):
         if setup != first:
             sys.exit(f"{path} was measured on {setup}, but {json_paths[0]} on {first}")
     cases = {name: record for report in reports for name, record in report["cases"].items() if pattern.search(name)}
     draw_chart(reports[0] | {"cases": cases}, chart_path)
+
+
+def _saved_report(path: Path) -> dict[str, Any]:
+    from .chart import ratios_by_kernel
+
+    try:
+        saved = json.loads(path.read_bytes())
+        report = {"device": saved["device"], "versions": dict(saved["versions"]), "cases": saved["cases"]}
+        ratios_by_kernel(report)  # here, a faulty record can still be traced to its file
+    except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as fault:
+        sys.exit(f"{path} is not a whole report from `dropin bench --json`: {type(fault).__name__}: {fault}")
+    return report
 
 
 def race(kernel: ModuleType, workload: Workload, skipped_peers: re.Pattern[str]) -> dict[str, Any]:

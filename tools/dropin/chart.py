@@ -1,5 +1,7 @@
 """The chart of a `dropin bench` report: our speed against each peer, with one panel for each kernel."""
 
+import io
+import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -8,9 +10,13 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from .files import require_writable, write_whole
+
 # Case -> peer -> the peer's time over ours.
 Ratios = dict[str, dict[str, float]]
 
+# Each format's metadata has no date, so that the same report gives the same file.
+_FORMATS: dict[str, dict[str, None]] = {".svg": {"Date": None}, ".png": {}, ".pdf": {"CreationDate": None}}
 _ROW_INCHES = 0.21
 _MARKERS = "osD^v"
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")  # distinct with any colour vision
@@ -26,10 +32,16 @@ def ratios_by_kernel(report: dict[str, Any]) -> dict[str, Ratios]:
     return kernels
 
 
+def require_drawable(path: Path) -> None:
+    require_writable("--chart", path)
+    if path.suffix.lower() not in _FORMATS:
+        sys.exit(f"--chart must end in one of {', '.join(_FORMATS)}, got {path}")
+
+
 def draw_chart(report: dict[str, Any], path: Path) -> None:
     kernels = ratios_by_kernel(report)
     if not kernels:
-        raise SystemExit(f"no case ran beside a peer, so {path} was not drawn")
+        sys.exit(f"no case ran beside a peer, so {path} was not drawn")
     heights = [len(cases) + 0.6 for cases in kernels.values()]
     figure = Figure(figsize=(9, _ROW_INCHES * (sum(heights) + len(heights)) + 0.9), layout="constrained")
     panels = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
@@ -39,9 +51,11 @@ def draw_chart(report: dict[str, Any], path: Path) -> None:
     panels[-1].set_xlabel(
         f"The peer's time over ours. Bars and figures are for the fastest peer.\n{report['device']}, {versions}"
     )
-    # Text stays text, and the same report gives the same file.
+    image, suffix = io.BytesIO(), path.suffix.lower()
+    # Text stays text, and ids are the same at every run.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "dropin"}):
-        figure.savefig(path, metadata={"Date": None})
+        figure.savefig(image, format=suffix[1:], metadata=_FORMATS[suffix])
+    write_whole(path, image.getvalue())
 
 
 def _draw_panel(panel: Axes, kernel: str, cases: Ratios) -> None:
