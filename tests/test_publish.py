@@ -14,6 +14,7 @@ from .harness.processes import output_of, run_python
 pytestmark = pytest.mark.host
 
 REPOS = [f"acme/{name}" for name in [*kernel_names(), "dropin-suite"]]
+UNUSED_VARIANT = "torch-cuda" if torch.version.hip else "torch-rocm"
 
 # `kernels` picks a variant by torch's own backend, so a CPU build of torch must say that it has CUDA.
 DOWNLOAD_AND_RUN = """
@@ -79,9 +80,8 @@ def test_published_kernels_download_pass_parity_and_load_offline(hub, publish, t
 
     downloaded = output_of("-c", DOWNLOAD_AND_RUN, environment=environment)
     assert downloaded.startswith(str(tmp_path / "user"))
-    assert any(path.endswith("/prefill.py") for _, path in hub.requests)
-    unwanted = "torch-cuda" if torch.version.hip else "torch-rocm"
-    assert not any(unwanted in path for _, path in hub.requests)
+    assert any(path.endswith("/reference.py") for _, path in hub.requests)
+    assert not any(UNUSED_VARIANT in path for _, path in hub.requests)
 
     cases = [f"{name}/{next(iter(cases_of(name).PARITY))}" for name in kernel_names()]
     tests = [f"tests/test_parity.py::test_matches_reference[portable-{case}]" for case in cases]
@@ -95,9 +95,9 @@ def test_published_kernels_download_pass_parity_and_load_offline(hub, publish, t
 def test_an_interrupted_upload_leaves_the_previous_version_and_a_second_try_finishes(hub, publish, tmp_path):
     assert publish().returncode == 0
     current = {repo: hub.files(repo, "v1") for repo in REPOS}
-    # Each branch now stands for an older release, with a variant that has since gone and a file that its owner added.
+    # Each branch now stands for an older release, with a module that has since gone and a file that its owner added.
     for repo, files in current.items():
-        hub.commit(repo, "v1", files | {"build/torch-xpu/gone.py": b"old", "NOTICE": b"theirs"})
+        hub.commit(repo, "v1", files | {f"build/{UNUSED_VARIANT}/gone.py": b"old", "NOTICE": b"theirs"})
     previous = {repo: hub.files(repo, "v1") for repo in REPOS}
     hub.interrupted = {f"/api/kernels/{REPOS[2]}/commit/v1"}
 

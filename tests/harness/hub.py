@@ -6,7 +6,9 @@ import json
 import os
 import re
 import threading
+from collections import Counter
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -21,6 +23,13 @@ class Refusal(Exception):
     """Holds a status and an error code."""
 
 
+@dataclass
+class Fault:
+    status: int | None  # None closes the connection with no answer
+    headers: dict = field(default_factory=dict)
+    after_acting: bool = False
+
+
 class Hub:
     def __init__(self):
         self.endpoint = None
@@ -30,6 +39,9 @@ class Hub:
         self.private = set()
         # Commits to these paths fail, as if the upload had been cut off.
         self.interrupted = set()
+        self.may_create = True
+        # Called with a request's method and path, and how often it came before. It may give a `Fault`.
+        self.fault = lambda method, path, earlier: None
 
     def files(self, repo, revision):
         if repo not in self.branches:
@@ -49,7 +61,7 @@ class Hub:
         return kept | {"HF_ENDPOINT": self.endpoint, "HF_HOME": str(home), "HF_HUB_DISABLE_TELEMETRY": "1"}
 
     def _commit_of(self, repo, revision):
-        commit = self.branches[repo].get(revision, revision)
+        commit = self.branches[repo].get(unquote(revision), revision)
         if commit not in self.commits:
             raise Refusal(404, "RevisionNotFound")
         return commit
@@ -57,22 +69,24 @@ class Hub:
     def get(self, path, query):
         """A body, and the commit that it comes from."""
         if match := re.fullmatch(r"/kernels/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path):
-            if match[3] in (files := self.files(match[1], match[2])):
-                return files[match[3]], self._commit_of(match[1], match[2])
+            if (name := unquote(match[3])) in (files := self.files(match[1], match[2])):
+                return files[name], self._commit_of(match[1], match[2])
         elif match := re.fullmatch(r"/api/kernels/([^/]+/[^/]+)/refs", path):
             self.files(match[1], "main")
             heads = self.branches[match[1]].items()
             branches = [{"name": name, "ref": f"refs/heads/{name}", "targetCommit": commit} for name, commit in heads]
             return {"branches": branches, "tags": [], "converts": []}, ""
         elif match := re.fullmatch(r"/api/kernels/([^/]+/[^/]+)/tree/([^/]+)/?(.*)", path):
-            return _tree(self.files(match[1], match[2]), match[3], "recursive=true" in query.lower()), ""
+            return _tree(self.files(match[1], match[2]), unquote(match[3]), "recursive=true" in query.lower()), ""
         elif match := re.fullmatch(r"/api/kernels/([^/]+/[^/]+)", path):
+            self.files(match[1], "main")
             return {"id": match[1], "private": match[1] in self.private}, ""
         raise Refusal(404, "EntryNotFound")
 
     def delete(self, path, _):
         repo, branch = re.fullmatch(r"/api/kernels/([^/]+/[^/]+)/branch/([^/]+)", path).groups()
-        del self.branches[repo][branch]
+        self._commit_of(repo, branch)
+        del self.branches[repo][unquote(branch)]
         return {}
 
     def post(self, path, body):
@@ -82,12 +96,15 @@ class Hub:
             request = json.loads(body)
             assert request["type"] == "kernel"
             repo = f"{request['organization']}/{request['name']}"
+            if not self.may_create:
+                raise Refusal(403, "Forbidden")
             if repo not in self.branches:
                 self.commit(repo, "main", {".gitattributes": b""})
                 if request.get("private") or request.get("visibility") == "private":
                     self.private.add(repo)
             return {"url": f"{self.endpoint}/kernels/{repo}"}
         repo, action, branch = re.fullmatch(r"/api/kernels/([^/]+/[^/]+)/(\w+)/([^/]+)", path).groups()
+        branch = unquote(branch)
         if action == "branch":
             if branch in self.branches[repo]:
                 raise Refusal(409, "BranchExists")
@@ -102,8 +119,8 @@ class Hub:
         for line in map(json.loads, body.splitlines()):
             if line["key"] == "file":
                 files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
-            elif line["key"] == "deletedFile":
-                del files[line["value"]["path"]]
+            elif line["key"] == "deletedFile" and files.pop(line["value"]["path"], None) is None:
+                raise Refusal(404, "EntryNotFound")
         commit = self.commit(repo, branch, files)
         return {"commitUrl": f"{self.endpoint}/kernels/{repo}/commit/{commit}", "commitOid": commit}
 
@@ -122,24 +139,26 @@ def _tree(files, folder, recursive):
 
 @contextmanager
 def stand_in_hub():
-    hub = Hub()
+    hub, seen = Hub(), Counter()
 
     class Handler(BaseHTTPRequestHandler):
         def respond(self):
             url = urlsplit(self.path)
-            path, status, headers = unquote(url.path), 200, {}
+            path, status, headers, answer = url.path, 200, {}, {}
             hub.requests.append((self.command, path))
+            request = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            fault = hub.fault(self.command, path, seen[self.command, path])
+            seen[self.command, path] += 1
             try:
-                if self.command in ("POST", "DELETE"):
-                    request = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-                    if self.headers["Authorization"] != f"Bearer {TOKEN}":
-                        raise Refusal(401, "Unauthorized")
-                    answer = getattr(hub, self.command.lower())(path, request)
-                else:
-                    answer, headers["X-Repo-Commit"] = hub.get(path, url.query)
+                if not fault or fault.after_acting:
+                    answer, headers["X-Repo-Commit"] = self.act(url, request)
             except Refusal as refusal:
                 status, headers["X-Error-Code"] = refusal.args
                 answer = {"error": headers["X-Error-Code"]}
+            if fault:
+                status, headers, answer = fault.status, fault.headers, {"error": "Try later"}
+            if status is None:
+                return
             body = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
             self.send_response(status)
             for name, value in {**headers, "ETag": f'"{_blob_id(body)}"', "Content-Length": len(body)}.items():
@@ -148,13 +167,20 @@ def stand_in_hub():
             if self.command != "HEAD":
                 self.wfile.write(body)
 
+        def act(self, url, request):
+            if self.command not in ("POST", "DELETE"):
+                return hub.get(url.path, url.query)
+            if self.headers["Authorization"] != f"Bearer {TOKEN}":
+                raise Refusal(401, "Unauthorized")
+            return getattr(hub, self.command.lower())(url.path, request), ""
+
         do_GET = do_HEAD = do_POST = do_DELETE = respond
 
         def log_message(self, *_):
             """Requests are recorded instead."""
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         hub.endpoint = f"http://127.0.0.1:{server.server_port}"
         try:
             yield hub
