@@ -13,14 +13,18 @@ CHARTED += m(1|16)-n28672-.* m(256|35328|32760)-.* prefill-8x2048-d6144 decode-b
 
 BIN := $(VENV)/bin
 READY := $(VENV)/installed
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist worksteal
 
-.PHONY: check test bench chart overhead build sync lint clean
+.PHONY: check test test-slow bench chart overhead build sync lint clean
 
 check: build
 	$(BIN)/dropin check $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) -m 'not (slow or host)' $(ARGS)
+
+test-slow: $(READY)
+	$(PYTEST) -m 'slow or host' $(ARGS)
 
 bench: $(READY)
 	$(BIN)/dropin bench $(ARGS)

@@ -1,4 +1,5 @@
 import functools
+import itertools
 import os
 from contextlib import ExitStack
 from unittest import mock
@@ -95,3 +96,15 @@ def fresh_plans():
     forget()
     yield forget
     forget()
+
+
+@pytest.fixture
+def set_timer(monkeypatch):
+    """For `dropin bench` with no GPU: its entrants take these times in turn, and the host takes 20 microseconds."""
+
+    def set_times(*times):
+        turns = itertools.cycle(times)
+        monkeypatch.setattr("dropin.bench.time_call", lambda call, use_graph: (next(turns), call()))
+        monkeypatch.setattr("dropin.bench.host_microseconds", lambda calls: 20.0)
+
+    return set_times

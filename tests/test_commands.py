@@ -62,13 +62,12 @@ def test_bench_writes_json(tmp_path):
         (benchmarks.decode, {"head_dim": 512, "batch": 1, "context": 256, "extra_topk": 64}),
     ],
 )
-def test_race_credits_only_results_that_agree(load_kernel, device, monkeypatch, make_workload, shape):
+def test_race_credits_only_results_that_agree(load_kernel, device, monkeypatch, set_timer, make_workload, shape):
     kernel = load_kernel("flash-mla")
     torch.manual_seed(0)
     with torch.device(device):
         workload = make_workload(kernel, heads=64, topk=64, **shape)
-    times = iter([30.0, 10.0] * 2)
-    monkeypatch.setattr(bench, "time_call", lambda call, use_graph: (next(times), call()))
+    set_timer(30.0, 10.0)
     installed = ModuleType("installed_peer")
     vars(installed).update({name: getattr(kernel, name) for name in kernel.__all__})
     installed.__spec__ = ModuleSpec("installed_peer", None)
@@ -80,7 +79,7 @@ def test_race_credits_only_results_that_agree(load_kernel, device, monkeypatch, 
 
     record = bench.race(kernel, replace(workload, peers=[agreeing, absent, broken]), NO_PEER)
     assert (record["speedup"], list(record["peers"]), list(record["failed_peers"])) == (3.0, ["FlashMLA"], ["broken"])
-    assert "3.00x best peer" in bench.describe("case", {"floor_us": 1.0, **record})
+    assert "3.00x best peer, 1.50x eager" in bench.describe("case", {"floor_us": 1.0, **record})
 
     record = bench.race(kernel, replace(workload, peers=[disagreeing]), NO_PEER)
     assert "speedup" not in record
@@ -124,4 +123,4 @@ def test_saved_runs_share_a_chart_only_if_they_shared_a_card(tmp_path):
 @pytest.mark.gpu
 def test_overhead_compiles_afresh():
     *_, row = output_of("-m", "dropin", "overhead", "sconv/decode-b").splitlines()
-    assert re.fullmatch(r"sconv/decode-b\S+ +(?!0\.0)[\d.]+ s +\d+ us +-", row), row
+    assert re.fullmatch(r"sconv/decode-b\S+ +(?!0\.0)[\d.]+ s +[\d.]+ us +[\d.]+ x mm +-", row), row

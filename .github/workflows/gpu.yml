@@ -23,6 +23,7 @@ jobs:
           python-version: "3.12"
       - run: make check
       - run: make test
+      - run: make test-slow
       - run: make bench ARGS="--json times.json"
       - uses: actions/upload-artifact@v4
         with:

@@ -13,9 +13,9 @@ from dropin.suites.lean_attention import benchmarks
 
 
 @pytest.mark.parametrize(("splits", "names"), [(None, ["SGLang 8 splits"]), (2, ["SGLang 2 splits"])])
-def test_race_with_a_peer_of_sglangs_interface(lean, device, monkeypatch, splits, names):
+def test_race_with_a_peer_of_sglangs_interface(lean, device, monkeypatch, set_timer, splits, names):
     monkeypatch.setenv("SGLANG_FORCE_LEAN_GRID_CU_MULT", "0.02")
-    monkeypatch.setattr(bench, "time_call", lambda call, use_graph: (1.0, call()))
+    set_timer(1.0)
     monkeypatch.setattr(bench, "find_spec", lambda _: True)
     monkeypatch.setattr(bench, "import_module", lambda _: lean)
     torch.manual_seed(0)

@@ -13,9 +13,9 @@ from dropin.suites.nvfp4.cases import Linear, Product
 
 
 @pytest.mark.parametrize("case", [Product(200, 32, 64), Linear(3, 32, 64, bias=None)])
-def test_race_against_cublas_on_a_sample_of_rows(nvfp4, device, monkeypatch, case):
+def test_race_against_cublas_on_a_sample_of_rows(nvfp4, device, monkeypatch, set_timer, case):
     monkeypatch.setattr("dropin.problem._FULLY_COMPARED_ELEMENTS", 0)
-    monkeypatch.setattr(bench, "time_call", lambda call, use_graph: (1.0, call()))
+    set_timer(1.0)
     torch.manual_seed(0)
     with torch.device(device):
         workload = benchmarks.product(nvfp4, case)

@@ -12,9 +12,8 @@ from dropin.suites.sconv import benchmarks
 from dropin.suites.sconv.cases import Decode
 
 
-def test_race_times_repeated_updates_and_judges_a_fresh_one(sconv, device, monkeypatch):
-    times = iter([6.0, 3.0])
-    monkeypatch.setattr(bench, "time_call", lambda call, use_graph: (next(times), call()))
+def test_race_times_repeated_updates_and_judges_a_fresh_one(sconv, device, monkeypatch, set_timer):
+    set_timer(6.0, 3.0)
     monkeypatch.setattr(bench, "find_spec", lambda _: True)
     monkeypatch.setattr(bench, "import_module", lambda _: sconv.reference)
     torch.manual_seed(0)

@@ -14,10 +14,10 @@ from dropin.suites.vsa import benchmarks
 
 
 @pytest.fixture
-def race(vsa, device, monkeypatch):
+def race(vsa, device, monkeypatch, set_timer):
     """Races a small workload against a stand-in for FastVideo, judging a sample of heads as at real sizes."""
     monkeypatch.setattr("dropin.problem._FULLY_COMPARED_ELEMENTS", 0)
-    monkeypatch.setattr(bench, "time_call", lambda call, use_graph: (1.0, call()))
+    set_timer(1.0)
     monkeypatch.setattr(bench, "peak_memory", lambda call: 3 << 20)
     monkeypatch.setattr(bench, "find_spec", lambda _: True)
 

@@ -19,8 +19,11 @@ from .parity import ParityError
 from .paths import name_paths, recording_paths
 from .problem import judge
 from .suites import select
-from .timing import card_limits, peak_memory, time_call
+from .timing import card_limits, host_microseconds, peak_memory, time_call
 from .workload import Call, Workload
+
+# The host is timed on many short calls, but on only one of those that hide it anyway.
+_HOST_CALLS, _LONG_MICROSECONDS = 100, 1000
 
 
 def bench(
@@ -122,7 +125,13 @@ def race(kernel: ModuleType, workload: Workload, skipped_peers: re.Pattern[str])
         return {**record, "wrong": str(failure)}
     if peers:
         record["speedup"] = min(peer["us"] for peer in peers.values()) / record["us"]
+        record["eager_speedup"] = min(map(_eager_microseconds, peers.values())) / _eager_microseconds(record)
     return record
+
+
+def _eager_microseconds(figures: dict[str, Any]) -> float:
+    """Calls in a loop go at the pace of the slower side, host or GPU."""
+    return max(figures["us"], figures["host_us"])
 
 
 def _measure(call: Call, workload: Workload) -> tuple[dict[str, float], list[Tensor]]:
@@ -132,8 +141,9 @@ def _measure(call: Call, workload: Workload) -> tuple[dict[str, float], list[Ten
         return results
 
     time, results = time_call(repeat, workload.use_graph)
+    host = host_microseconds([call] * (_HOST_CALLS if time < _LONG_MICROSECONDS else 1))
     memory = {"peak_memory": peak_memory(call)} if workload.measure_memory else {}
-    return {"us": time / workload.repeats} | memory, results
+    return {"us": time / workload.repeats, "host_us": host} | memory, results
 
 
 def _distance(ours: list[Tensor], theirs: list[Tensor], compared: Tensor | None) -> float:
@@ -149,11 +159,14 @@ def describe(name: str, record: dict[str, Any]) -> str:
     time = record["us"]
     line = f"{name:<52} {record['path']:<9}{time:9.1f} us {record['flops'] / time / 1e6:4.0f} TFLOP/s"
     line += f" {record['bytes'] / time / 1e3:5.0f} GB/s {record['floor_us'] / time:4.0%} of limit{_memory(record)}"
+    line += f"  host {record['host_us']:.0f} us"
     line += "".join(f"  {peer} {result['us']:.1f} us{_memory(result)}" for peer, result in record["peers"].items())
     line += "".join(f"  {peer} FAILED {failure}" for peer, failure in record["failed_peers"].items())
     if "wrong" in record:
         return f"{line}  WRONG {record['wrong']}"
-    return line + (f"  {record['speedup']:.2f}x best peer" if "speedup" in record else "  no peer")
+    if "speedup" not in record:
+        return f"{line}  no peer"
+    return f"{line}  {record['speedup']:.2f}x best peer, {record['eager_speedup']:.2f}x eager"
 
 
 def _memory(figures: dict[str, Any]) -> str:

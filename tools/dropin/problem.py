@@ -60,20 +60,18 @@ class Problem:
         if not self.in_place:
             copies = self._copy_updated(arguments)
             return [*_listed(function(**arguments | copies)), *copies.values()]
-        # Fresh outputs, so that no call can pass on an earlier one's result. A reference's are in its precision.
-        layouts, dtype = {name: arguments[name] for name in self.outputs}, overrides.get("precision")
-        outputs = {
-            name: like.new_empty_strided(like.shape, like.stride(), dtype=dtype) for name, like in layouts.items()
-        }
+        outputs = self._fresh_outputs(arguments, overrides.get("precision"))
         function(**arguments | outputs)
         return list(outputs.values())
 
     def bind(self, api: Any) -> Callable[[], list[Tensor]]:
-        """The call to time. It changes the same copies of the `updated` arguments each time, and leaves them out."""
-        if not self.updated:
+        """The call to time. Each writes the same outputs and copies of `updated`, and leaves those copies out."""
+        if self.differentiated:
             return lambda: self.call(api)
-        arguments = self.arguments | self._copy_updated(self.arguments)
-        return lambda: _listed(getattr(api, self.function)(**arguments))
+        outputs = self._fresh_outputs(self.arguments, None) if self.in_place else {}
+        call = partial(getattr(api, self.function), **self.arguments | self._copy_updated(self.arguments) | outputs)
+        written = list(outputs.values())
+        return (lambda: (call(), written)[1]) if self.in_place else lambda: _listed(call())
 
     def forward(self, api: Any) -> Callable[[], object]:
         """The bare function on these very tensors, without the copies, fresh outputs and gradients of `call`."""
@@ -88,6 +86,11 @@ class Problem:
         if self.pathless:
             return [set()]
         return [{wanted}, {"portable"}] if self.fast is None else [{wanted if self.fast else "portable"}]
+
+    def _fresh_outputs(self, arguments: dict[str, Any], dtype: torch.dtype | None) -> dict[str, Tensor]:
+        """So that no call can pass on an earlier one's result. A reference's are in its precision."""
+        layouts = {name: arguments[name] for name in self.outputs}
+        return {name: like.new_empty_strided(like.shape, like.stride(), dtype=dtype) for name, like in layouts.items()}
 
     def _copy_updated(self, arguments: dict[str, Any]) -> dict[str, Tensor]:
         originals = {name: arguments[name] for name in self.updated}

@@ -24,7 +24,7 @@ def _bind_sglang(splits: int, peer: ModuleType, problem: Problem) -> Call:
     q = problem.arguments["q"]
     arguments = {name: value for name, value in problem.arguments.items() if "lean" not in name}
     with q.device:
-        return partial(replace(problem, arguments=arguments | split_k_buffers(q.shape, splits)).call, peer)
+        return replace(problem, arguments=arguments | split_k_buffers(q.shape, splits)).bind(peer)
 
 
 def _bind_flashinfer(peer: ModuleType, problem: Problem) -> Call:
