@@ -16,7 +16,7 @@ from triton.runtime.jit import JITCallable
 
 from .device import Device
 from .operand import Operand, is_aligned
-from .sizes import Size
+from .sizes import Scalar, Size
 from .steps import Descriptor, Launch, Unspecialised, rebuilt
 
 _PLAIN_INTEGER = 3
@@ -77,7 +77,7 @@ def _specimen(value: Any, device: Device, integers: bool, pointers: bool = True)
             return 1
         width = 0 if value < 2**31 and value >= -(2**31) else 2**32
         return width + (16 if integers and value % 16 == 0 else _PLAIN_INTEGER)
-    return 1.0 if isinstance(value, float) else value
+    return 1.0 if isinstance(value, (float, Scalar)) else value
 
 
 def tensor_descriptor(descriptor: Descriptor, address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:

@@ -48,6 +48,16 @@ def test_growing_sizes_share_a_plan(toy, planned, x):
     assert len(planned) == 1
 
 
+def test_a_growing_float_shares_a_plan_and_is_still_checked(runtime, planned, x):
+    operation = toy_operation(runtime, planned, growing=("factor",))
+    for factor in (2.0, -0.5, 0.0):
+        assert torch.equal(operation(Call(x[:2], x[:2], factor)), (-2 * x[:2] * factor).T)
+    assert len(planned) == 1
+    for factor in (math.nan, math.inf, -math.inf):
+        with pytest.raises(ValueError, match=f"factor must be finite, got {factor}"):
+            operation(Call(x[:2], x[:2], factor))
+
+
 def test_another_layout_constant_or_setting_plans_again(toy, planned, x, monkeypatch):
     shifted = x.flatten()[1:33].view(4, 8)
     for first, factor in ((x[:4], 2.0), (x[:4], 2), (x[:4], 3.0), (x[:8:2], 2.0), (shifted, 2.0)) * 2:

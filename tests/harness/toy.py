@@ -20,7 +20,7 @@ def add_rows(x, y, out, rows, factor, COLUMNS: tl.constexpr):
     tl.store(out + row * COLUMNS + column, total * factor, row < rows)
 
 
-def toy_operation(runtime, planned):
+def toy_operation(runtime, planned, growing=("x", "y")):
     """`-(x + y) * factor`, transposed. `planned` gets each plan."""
 
     def check(call):
@@ -42,4 +42,4 @@ def toy_operation(runtime, planned):
         plan.call(torch.neg, first, out=second)
         return second.mT
 
-    return runtime.Operation(Call, plan, trace, growing=("x", "y"))
+    return runtime.Operation(Call, plan, trace, growing=growing)

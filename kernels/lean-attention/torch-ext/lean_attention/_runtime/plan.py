@@ -12,7 +12,7 @@ from torch import Tensor
 from . import device as devices
 from .binaries import specimens_of
 from .operand import ALIGNMENT, Buffer, Operand, dense_strides
-from .sizes import Guards, Size
+from .sizes import Guards, Scalar, Size
 from .steps import Launch, Options, TorchCall, rebuilt
 
 
@@ -42,7 +42,7 @@ class Plan:
         self.results: Any = None
 
     def describe(self, call: tuple, growing: Collection[int]) -> Any:
-        """The call with an operand for each tensor, and a `Size` for whatever may grow.
+        """The call with an operand for each tensor, and a `Size` or a `Scalar` for whatever may grow.
 
         The sizes' names are those that `replay` gives its variables.
         """
@@ -52,6 +52,8 @@ class Plan:
                 fields[field] = self._given(field, value, field in growing)
             elif field in growing and type(value) is int:
                 fields[field] = Size(value, f"call[{field}]", self.guards)
+            elif field in growing and type(value) is float:
+                fields[field] = Scalar(value, f"call[{field}]", self.guards)
         return rebuilt(call, fields)
 
     def _given(self, field: int, tensor: Tensor, grows: bool) -> Operand:

@@ -11,7 +11,7 @@ from .operation import Operation
 from .paths import Paths
 from .plan import Choice, Plan
 from .rehearsal import explain, warm_up
-from .sizes import cdiv, next_power_of_2
+from .sizes import Scalar, cdiv, next_power_of_2
 from .steps import Descriptor, Options, unaligned, varying
 from .strided import Strided, address
 
@@ -26,6 +26,7 @@ __all__ = [
     "Options",
     "Paths",
     "Plan",
+    "Scalar",
     "Strided",
     "address",
     "cdiv",

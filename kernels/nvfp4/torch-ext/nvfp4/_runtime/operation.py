@@ -109,7 +109,7 @@ class Operation:
                 elif value is None:
                     key.append(None)
                 elif kind in _USUAL_CONSTANTS or isinstance(value, _CONSTANTS):
-                    key += kind, None if grows and kind is int else value
+                    key += kind, None if grows and (kind is int or kind is float) else value
                 else:
                     raise NotImplementedError(f"a plan cannot depend on a {kind.__name__}")
         except RuntimeError:  # also from a tensor with no strides or no storage

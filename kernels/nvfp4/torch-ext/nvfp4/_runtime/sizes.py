@@ -102,6 +102,35 @@ class Size:
         return str(self.value)
 
 
+def _scalar_comparison(symbol: str, function: Callable[[Any, Any], bool]) -> Any:
+    def compare(self: "Scalar", bound: float) -> bool:
+        outcome = function(self.value, float(bound))
+        # Python has no literal for infinity, and a comparison with NaN has no opposite.
+        condition = f"{self.text} {symbol} {float(bound)!r}".replace("inf", "1e999")
+        self.guards.conditions[condition if outcome else f"not {condition}"] = None
+        return outcome
+
+    return compare
+
+
+@numbers.Real.register
+class Scalar:
+    """A float that may change. A plan can only compare it with a constant, and hand it to a step."""
+
+    def __init__(self, value: float, text: str, guards: Guards) -> None:
+        self.value, self.text, self.guards = value, text, guards
+
+    __eq__, __ne__ = _scalar_comparison("==", operator.eq), _scalar_comparison("!=", operator.ne)
+    __lt__, __le__ = _scalar_comparison("<", operator.lt), _scalar_comparison("<=", operator.le)
+    __gt__, __ge__ = _scalar_comparison(">", operator.gt), _scalar_comparison(">=", operator.ge)
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __repr__(self) -> str:
+        return str(self.value)
+
+
 def _value(size: Any) -> int:
     return size.value if isinstance(size, Size) else size
 
@@ -114,7 +143,7 @@ def known(size: Any) -> Any:
 def expression(size: Any) -> str:
     """The Python that computes it."""
     size = known(size)
-    return size.text if isinstance(size, Size) else str(int(size))
+    return size.text if isinstance(size, (Size, Scalar)) else str(int(size))
 
 
 def cdiv(dividend: int, divisor: int) -> int:

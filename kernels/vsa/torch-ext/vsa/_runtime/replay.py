@@ -26,7 +26,7 @@ from .device import INTERPRETED
 from .launch import WATCHERS, interpret, launcher_of, show
 from .operand import Buffer, Operand
 from .plan import Plan
-from .sizes import Size, cdiv, expression, known
+from .sizes import Scalar, Size, cdiv, expression, known
 from .steps import Descriptor, Launch, TorchCall, Unspecialised
 
 MISS = object()
@@ -194,7 +194,7 @@ class _Writer:
         if isinstance(value, tuple) and not _is_constant(value):
             fields = f"({self.values(value)},)"
             return f"{self.constant(type(value)._make)}({fields})" if hasattr(value, "_make") else fields  # type: ignore[attr-defined]
-        return expression(value) if isinstance(value, Size) else self.constant(value)
+        return expression(value) if isinstance(value, (Size, Scalar)) else self.constant(value)
 
     def values(self, values: Any) -> str:
         return ", ".join(map(self.value, values))
@@ -222,7 +222,7 @@ def _is_zero(size: Any) -> bool:
 def _is_constant(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_constant, value))
-    return not isinstance(value, (Operand, Size, Unspecialised, list, dict))
+    return not isinstance(value, (Operand, Size, Scalar, Unspecialised, list, dict))
 
 
 def _spelling(operand: Operand) -> tuple[Any, ...]:
