@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from dropin.suites.nvfp4.cases import Dequantize, Interleave, Linear, Product, Quantize
+from dropin.suites.nvfp4.cases import Dequantize, Interleave, Linear, Product, Quantize, RowSplit
 
 from ..harness.sass import sass_of
 
@@ -41,6 +41,9 @@ PARITY = {
     "linear-largest-scales": Linear(8, 32, 256, scales="largest"),
     "linear-unaligned": Linear(6, 32, 128, gap=3),
     "linear-quantized-input": Linear(9, 48, 192, quantize_input=True),
+    "linear-number": Linear(3, 48, 128, alpha="number"),
+    "linear-numbers-splits": Linear(3, 48, 1024, alpha="number", quantize_input=True),
+    "linear-batch-gradients": Linear(3, 48, 64, alpha="number", differentiated=True, batch=2, gap=16),
     "linear-gradients": Linear(9, 48, 192, alpha="each", differentiated=True),
     "linear-quantized-input-gradients": Linear(9, 48, 80, quantize_input=True, differentiated=True),
     **{f"quantize-{name}": Quantize((131, 592), layout=layout) for name, layout in LAYOUTS.items()},
@@ -94,7 +97,7 @@ REPLAYED = [
 
 TRACED = [
     *("mm-half-alpha", "mm-out", "linear-fp16", "linear-gradients", "quantize-transposed", "quantize-per-token"),
-    *("quantize-inverted-8x4", "dequantize-row-factors", "interleave-batch"),
+    *("quantize-inverted-8x4", "dequantize-row-factors", "interleave-batch", "linear-batch-gradients"),
 ]
 
 PROBED = {
@@ -106,7 +109,15 @@ PROBED = {
     "probe-quantize-inverted": Quantize((9, 48), global_scale="inverted"),
     "probe-dequantize": Dequantize(20, 64, 2, factors=20),
     "probe-interleave": Interleave((3, 5, 4)),
+    "probe-interleave-alias": Interleave((5, 4), "nvfp4_block_scale_interleave"),
+    "probe-wrapper": RowSplit("_mm_fp4", Product(5, 48, 128)),
+    "probe-row-split": RowSplit("_mm_fp4_row_split", Product(5, 48, 128)),
+    "probe-chunked": RowSplit("_mm_fp4_chunked", Product(133, 48, 128)),
 }
+
+UNPROBED = {"_mm_fp4_row_chunks": "returns views, and launches nothing", "_register_ops_once": "takes no tensor"}
+
+CONTIGUOUS_ONLY = []
 
 ACCEPTED = {
     "mm_fp4": "a:0 b:1 a_descale:rank alpha:rank alpha:device",
@@ -115,6 +126,10 @@ ACCEPTED = {
     "fp4_quantize": "input:0 input:device global_scale:rank global_scale:device",
     "e2m1_and_ufp8sf_scale_to_float": "ufp8_scale_tensor:rank global_scale_tensor:rank global_scale_tensor:device",
     "block_scale_interleave": "unswizzled_sf:0 unswizzled_sf:1 unswizzled_sf:2 unswizzled_sf:device",
+    "nvfp4_block_scale_interleave": "unswizzled_sf:0 unswizzled_sf:1 unswizzled_sf:device",
+    "_mm_fp4": "a:0 b:1 a_scale:rank alpha:rank alpha:device",
+    "_mm_fp4_row_split": "a:0 b:1 a_scale:rank alpha:rank alpha:device",
+    "_mm_fp4_chunked": "a:0 b:1 alpha:rank alpha:device",
 }
 
 BATCHED = {
@@ -124,6 +139,15 @@ BATCHED = {
     "dequantize": lambda batch: Dequantize(batch, 64, factors=batch),
     "interleave": lambda batch: Interleave((batch, 4)),
 }
+
+GROWING = {
+    "linear-decode": lambda length: Linear(1, 256, 1024, alpha="each", batch=length - 999),
+    "linear-prefill": lambda length: Linear(length, 5120, 1024, quantize_input=True),
+    "mm": lambda length: Product(length - 999, 256, 1024, out_gap=0),
+    "quantize": lambda length: Quantize((length, 64), global_scale="per-token"),
+}
+
+SPILL_BUDGETS = {"arrange_span": (0, 0), "multiply_tiles": (0, 0)}
 
 
 def compiled_calls(kernel, path):

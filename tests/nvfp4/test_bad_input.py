@@ -44,7 +44,7 @@ FAULTS = [
     (QUANTIZE, {"a_global_sf": torch.ones(4)}, r"a_global_sf must have 1 or 5 elements, got shape \[4\]"),
     (Linear(1, 1, 4096), {"x": lambda x: x[:, :2048], "codes": lambda c: c[:, :1024]}, r"got shape \[128, 256\]"),
     (LINEAR, {"input_global_scale": 0}, "input_global_scale must be positive, got 0"),
-    (QUANTIZE, {"a_global_sf": float("nan")}, "a_global_sf must be positive, got nan"),
+    (QUANTIZE, {"a_global_sf": float("nan")}, "a_global_sf must be finite, got nan"),
     (DECODE, {"is_sf_swizzled_layout": False}, r"\[5, 4\] scales in layout_linear, got shape \[128, 4\]"),
     (QUANTIZE, {"sfLayout": 3}, "sfLayout must be.*got 3"),
     (QUANTIZE, {"do_shuffle": True}, "do_shuffle must be False, got True"),

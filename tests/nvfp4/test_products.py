@@ -1,5 +1,7 @@
 """What parity on random inputs does not show of the products."""
 
+from importlib import import_module
+
 import pytest
 import torch
 
@@ -113,11 +115,11 @@ def test_linear_keeps_leading_dimensions(nvfp4, draw, leading):
 @pytest.mark.parametrize(
     "case", [Product(900, 300, 64), Product(900, 300, 48, small_tiles=True), Linear(900, 300, 64, alpha="each")]
 )
-def test_chunks_give_the_whole_product(nvfp4, draw, path, monkeypatch, case):
-    monkeypatch.setattr(nvfp4.product, "DECODED_ACTIVATION_BYTES", 80_000)
-    monkeypatch.setattr(nvfp4.portable.product, "DECODED_WEIGHT_BYTES", 25_000)
+def test_chunks_give_the_whole_product(nvfp4, draw, path, monkeypatch, fresh_plans, case):
+    monkeypatch.setattr(nvfp4.product.op, "DECODED_ACTIVATION_BYTES", 80_000)
+    monkeypatch.setattr(import_module(".product.portable.plan", nvfp4.__name__), "DECODED_WEIGHT_BYTES", 25_000)
     problem, launched = draw(case), []
-    with taking(path), watching_launches(lambda function: launched.append(function.fn.__name__)):
+    with taking(path), watching_launches(lambda launch: launched.append(launch.name)):
         results = problem.call(nvfp4)
     judge(nvfp4, problem, results)
     assert (launched.count("multiply_tile"), launched.count("multiply_tiles")) in [(4, 0), (0, 2)]

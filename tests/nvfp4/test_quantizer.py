@@ -17,7 +17,7 @@ def api(request, nvfp4):
 def quantize_block(api, device, values, global_scale=1.0):
     """One block's 16 codes and its scale byte."""
     x = torch.tensor([[*values, *[0.0] * (16 - len(values))]], dtype=torch.bfloat16, device=device)
-    codes, scales = api.nvfp4_quantize(x, global_scale, 2)
+    codes, scales = api.nvfp4_quantize(x, torch.tensor(global_scale), 2)
     return [byte >> shift & 15 for byte in codes[0].tolist() for shift in (0, 4)], scales.item()
 
 

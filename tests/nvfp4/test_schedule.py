@@ -8,7 +8,7 @@ def test_groups_cover_the_columns_and_leave_no_split_empty(nvfp4):
     for _ in range(2000):
         row_tiles, columns = draw.choice([1, 2, 7, 140, 300]), draw.randrange(1, 60000)
         depth, programs = 64 * draw.randrange(1, 300), draw.choice([114, 132, 264])
-        groups = nvfp4.shared.schedule.column_groups(row_tiles, columns, depth, programs)
+        groups = nvfp4.product.schedule.column_groups(row_tiles, columns, depth, programs)
         edges = [group.start for group, _ in groups] + [columns]
         assert edges[0] == 0 and edges[1:] == [group.stop for group, _ in groups]
         for group, splits in groups:
@@ -19,5 +19,5 @@ def test_groups_cover_the_columns_and_leave_no_split_empty(nvfp4):
 
 
 def test_a_thin_last_wave_is_split(nvfp4):
-    groups = nvfp4.shared.schedule.column_groups(4, 42 * 128, 14336, 132)
+    groups = nvfp4.product.schedule.column_groups(4, 42 * 128, 14336, 132)
     assert groups == [(slice(0, 33 * 128), 1), (slice(33 * 128, 42 * 128), 3)]

@@ -29,11 +29,11 @@ def test_compiles_to_block_scaled_instructions(target, tmp_path):
 
 
 @pytest.fixture
-def blackwell(nvfp4, device, monkeypatch):
+def blackwell(nvfp4, device, monkeypatch, fresh_plans):
     """The interpreter as a Blackwell card, with the reference's decoding in place of the instruction."""
     if device != "cpu":
         pytest.skip("needs the interpreter")
-    monkeypatch.setattr(nvfp4._runtime, "describe_device", lambda _: nvfp4._runtime.Device(*TARGETS["sm_100"]))
+    monkeypatch.setattr(nvfp4._runtime.device, "describe_device", lambda _: nvfp4._runtime.Device(*TARGETS["sm_100"]))
 
     def decode(codes, scales):
         tensors = torch.tensor(codes.copy()), torch.tensor(scales.data.copy())

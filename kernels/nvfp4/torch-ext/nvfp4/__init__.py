@@ -2,12 +2,17 @@
 
 from . import reference, row_split
 from ._ops import ops
-from .dequantization import block_scale_interleave, e2m1_and_ufp8sf_scale_to_float, nvfp4_block_scale_interleave
+from ._runtime import explain, warm_up
 from .layouts import SfLayout
-from .linear import linear_fp4
-from .matmul import mm_fp4
 from .modules import NVFP4Linear
-from .quantization import fp4_quantize, nvfp4_quantize
+from .product.api import linear_fp4, mm_fp4
+from .quantization.api import (
+    block_scale_interleave,
+    e2m1_and_ufp8sf_scale_to_float,
+    fp4_quantize,
+    nvfp4_block_scale_interleave,
+    nvfp4_quantize,
+)
 from .row_split import _mm_fp4, _mm_fp4_chunked, _mm_fp4_row_chunks, _mm_fp4_row_split, _register_ops_once
 
 __all__ = [
@@ -20,6 +25,7 @@ __all__ = [
     "_register_ops_once",
     "block_scale_interleave",
     "e2m1_and_ufp8sf_scale_to_float",
+    "explain",
     "fp4_quantize",
     "linear_fp4",
     "mm_fp4",
@@ -28,4 +34,5 @@ __all__ = [
     "ops",
     "reference",
     "row_split",
+    "warm_up",
 ]

@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import NamedTuple
 
-from torch import Tensor
+from ._runtime import AnyTensor, cdiv
 
 BLOCK = 16  # elements that share a scale
 TILE_ROWS = 128  # in a tile of the 128x4 layout
@@ -22,7 +22,7 @@ def layout_from_flags(is_swizzled: bool, is_8x4: bool) -> int:
 
 
 def round_up(size: int, step: int) -> int:
-    return (size + step - 1) // step * step
+    return cdiv(size, step) * step
 
 
 def scale_shape(rows: int, blocks: int, layout: int) -> tuple[int, int]:
@@ -34,8 +34,8 @@ def scale_shape(rows: int, blocks: int, layout: int) -> tuple[int, int]:
 class Matrix(NamedTuple):
     """An operand of a product: uint8 codes with their flat scales, or 16-bit values with none."""
 
-    data: Tensor
-    scales: Tensor | None = None
+    data: AnyTensor
+    scales: AnyTensor = None
     layout: int = 0
 
     @property
@@ -57,5 +57,5 @@ class Matrix(NamedTuple):
 def row_chunks(rows: int, parts: int) -> list[slice]:
     """At most `parts` chunks that start on tiles of scales. The last takes the remainder, and none is empty."""
     step = max(TILE_ROWS, rows // parts // TILE_ROWS * TILE_ROWS)
-    starts = range(0, min(rows, parts * step), step)
-    return [slice(start, rows if start == starts[-1] else start + step) for start in starts]
+    count = int(min(parts, cdiv(rows, step)))
+    return [slice(chunk * step, rows if chunk == count - 1 else (chunk + 1) * step) for chunk in range(count)]

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
+from torch._C import _is_any_autocast_enabled
 
 from . import checkpoints
 from .layouts import BLOCK, SfLayout, scale_shape
-from .linear import linear_fp4
-from .operands import check_depth, checked_global_scale
-from .quantization import nvfp4_quantize
+from .operands import check_depth, checked_global_scale, factor_tensor
+from .product.linear import LINEAR, Linear
+from .quantization.api import nvfp4_quantize
 
 _LARGEST_VALUE = 6 * 448
 
@@ -25,6 +26,7 @@ class NVFP4Linear(nn.Module):
     scales: Tensor
     alpha_bits: Tensor
     input_global_scale_bits: Tensor | None
+    bias: nn.Parameter | None
 
     def __init__(
         self,
@@ -46,7 +48,8 @@ class NVFP4Linear(nn.Module):
         )
         one = torch.ones(1, dtype=torch.float32, device=device).view(torch.int32)
         self.register_buffer("input_global_scale_bits", one if quantize_input else None)
-        self.bias = nn.Parameter(torch.zeros(out_features, dtype=torch.float32, device=device)) if bias else None
+        zeros = torch.zeros(out_features, dtype=torch.float32, device=device)
+        self.register_parameter("bias", nn.Parameter(zeros) if bias else None)
 
     @classmethod
     def from_checkpoint(cls, tensors: Mapping[str, Tensor], *names: str, weight_only: bool = False) -> "NVFP4Linear":
@@ -74,7 +77,8 @@ class NVFP4Linear(nn.Module):
         largest = weight.abs().max().float()
         product = global_scale = torch.where(largest > 0, _LARGEST_VALUE / largest, 1)
         if input_global_scale is not None:
-            input_global_scale = checked_global_scale("input_global_scale", input_global_scale, weight.device)
+            checked = checked_global_scale("input_global_scale", input_global_scale, weight.device)
+            input_global_scale = factor_tensor(checked, weight.device)
             product = global_scale * input_global_scale
         codes, scales = nvfp4_quantize(weight, global_scale)
         return cls._holding(codes, scales, 1 / product, linear.bias, input_global_scale)
@@ -93,12 +97,17 @@ class NVFP4Linear(nn.Module):
         return layer
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.is_autocast_enabled(x.device.type):
+        if _is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        bits = self.input_global_scale_bits
-        input_global_scale = None if bits is None else bits.view(torch.float32)
-        alpha = self.alpha_bits.view(torch.float32)
-        return linear_fp4(x, self.codes, self.scales, alpha, self.bias, input_global_scale)
+        # Reading the five as attributes would take a tenth of the call's time.
+        buffers = self._buffers
+        try:
+            codes, scales, alpha = buffers["codes"], buffers["scales"], buffers["alpha_bits"]
+            bias, input_scale = self._parameters["bias"], buffers["input_global_scale_bits"]
+        except KeyError:  # a parametrization, pruning or sharding has moved one
+            codes, scales, alpha = self.codes, self.scales, self.alpha_bits
+            bias, input_scale = self.bias, self.input_global_scale_bits
+        return LINEAR(Linear(x, codes, scales, alpha, bias, input_scale, True))
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

@@ -1,11 +1,13 @@
 """Checks of packed operands and options. They raise ValueError for a wrong dtype too, as FlashInfer does."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._runtime import check_number, check_strided
+from ._runtime import AnyTensor, Scalar, check_number, check_strided, is_tensor
 from .layouts import BLOCK, SfLayout, scale_shape
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -13,9 +15,11 @@ FLOATS = (*HALVES, torch.float32, torch.float64)
 CODE_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
 SCALE_DTYPES = (torch.uint8, torch.float8_e4m3fn)
 
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 
-def check_dtype(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:
-    if not isinstance(tensor, Tensor):
+
+def check_dtype(name: str, tensor: AnyTensor, dtypes: Sequence[torch.dtype]) -> None:
+    if not is_tensor(tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.dtype not in dtypes:
         raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
@@ -35,21 +39,28 @@ def check_depth(name: str, depth: int) -> None:
         raise ValueError(f"{name} must have a multiple of {BLOCK} elements along K, got {depth}")
 
 
-def as_bytes(tensor: Tensor) -> Tensor:
+def as_bytes(tensor: AnyTensor) -> AnyTensor:
     return tensor if tensor.dtype == torch.uint8 else tensor.view(torch.uint8)
 
 
-def with_adjacent_columns(matrix: Tensor) -> Tensor:
+def with_adjacent_columns(matrix: AnyTensor) -> AnyTensor:
     return matrix if matrix.stride(-1) == 1 else matrix.contiguous()
 
 
-def checked_codes(name: str, codes: Tensor, shape: Sequence[int | str], device: torch.device | None = None) -> Tensor:
+def as_rows(x: AnyTensor) -> AnyTensor:
+    """[..., K] as a matrix, which is a copy only where it must be."""
+    return with_adjacent_columns(x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def checked_codes(
+    name: str, codes: AnyTensor, shape: Sequence[int | str], device: torch.device | None = None
+) -> AnyTensor:
     check_dtype(name, codes, CODE_DTYPES)
     check_strided(name, codes, shape, CODE_DTYPES, device)
     return as_bytes(codes)
 
 
-def checked_scales(name: str, scales: Tensor, rows: int, depth: int, layout: int, device: torch.device) -> Tensor:
+def checked_scales(name: str, scales: AnyTensor, rows: int, depth: int, layout: int, device: torch.device) -> AnyTensor:
     """The flat bytes. A tiled layout's shape only wraps its storage, which may go on for more rows."""
     check_dtype(name, scales, SCALE_DTYPES)
     if scales.device != device:
@@ -57,27 +68,29 @@ def checked_scales(name: str, scales: Tensor, rows: int, depth: int, layout: int
     given, is_tiled = list(scales.shape), layout != SfLayout.layout_linear
     scales = as_bytes(scales)
     if is_tiled and not scales.is_contiguous():
-        if scales.dim() != 2 or not scales.T.is_contiguous():
+        if scales.ndim != 2 or not scales.mT.is_contiguous():
             raise ValueError(f"{name} must be contiguous, or the transpose of that, got strides {scales.stride()}")
-        scales = scales.T
+        scales = scales.mT
     padded_rows, width = scale_shape(rows, depth // BLOCK, layout)
     fits = scales.numel() == padded_rows * width
     if is_tiled and scales.numel() > padded_rows * width:
-        fits = scales.dim() == 1 or scales.shape[-1] == width
+        fits = scales.ndim == 1 or scales.shape[-1] == width
     if not fits:
         raise ValueError(
             f"{name} must hold [{padded_rows}, {width}] scales in {SfLayout(layout).name}, got shape {given}"
         )
-    if scales.dim() == 2 and scales.shape[1] == padded_rows != width == scales.shape[0] and scales.numel():
+    if scales.ndim == 2 and scales.shape[1] == padded_rows != width == scales.shape[0] and scales.numel():
         raise ValueError(f"{name} of shape {given} is a transposed copy, which scrambles the scales; pass the view")
     return scales.contiguous().view(-1)
 
 
-def checked_factors(name: str, factors: Tensor | float, device: torch.device, count: int = 1) -> Tensor:
-    """A global scale or an alpha, as flat float32 on the device: one element, or `count`."""
-    if not isinstance(factors, Tensor):
+def checked_factors(name: str, factors: Any, device: torch.device, count: int = 1) -> AnyTensor:
+    """A global scale or an alpha, as a float, or as flat float32 on the device: one element, or `count`."""
+    if not is_tensor(factors):
         check_number(name, factors)
-        return torch.full((1,), float(factors), dtype=torch.float32, device=device)
+        if not -_FLOAT32_MAX <= factors <= _FLOAT32_MAX:
+            raise ValueError(f"{name} must be finite in float32, got {factors}")
+        return factors if isinstance(factors, Scalar) else float(factors)
     check_dtype(name, factors, FLOATS)
     if factors.numel() != 1 and factors.numel() != count:
         wanted = "one element" if count == 1 else f"1 or {count} elements"
@@ -85,10 +98,17 @@ def checked_factors(name: str, factors: Tensor | float, device: torch.device, co
     return factors.detach().to(device, torch.float32).reshape(-1)
 
 
-def checked_global_scale(name: str, scale: Tensor | float, device: torch.device, count: int = 1) -> Tensor:
+def checked_global_scale(name: str, scale: Any, device: torch.device, count: int = 1) -> AnyTensor:
     """A tensor's values are trusted, since reading them would wait for the device."""
-    if not isinstance(scale, Tensor):
+    if not is_tensor(scale):
         check_number(name, scale)
         if not scale > 0:
             raise ValueError(f"{name} must be positive, got {scale}")
     return checked_factors(name, scale, device, count)
+
+
+def factor_tensor(factors: Any, device: torch.device) -> AnyTensor:
+    """Checked factors as a registered op takes them."""
+    if factors is None or isinstance(factors, Tensor):
+        return factors
+    return torch.full((1,), factors, dtype=torch.float32, device=device)

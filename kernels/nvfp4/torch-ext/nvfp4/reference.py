@@ -1,5 +1,7 @@
 """The same computations in plain torch. They share no code with the kernels, and check no arguments."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -102,6 +104,9 @@ def block_scale_interleave(unswizzled_sf: Tensor) -> Tensor:
     return torch.cat([_arranged(m, _TILED).flatten() for m in (matrices if matrices.dim() == 3 else [matrices])])
 
 
+nvfp4_block_scale_interleave = block_scale_interleave
+
+
 def e2m1_and_ufp8sf_scale_to_float(
     e2m1_tensor: Tensor,
     ufp8_scale_tensor: Tensor,
@@ -144,6 +149,16 @@ def mm_fp4(
     x, weights = _values(a, a_descale, _layout(True, use_8x4_sf_layout)), _values(b.T, b_descale, _TILED)
     product = _product(x, weights, alpha, None, precision or out_dtype)
     return product if out is None else out.copy_(product)
+
+
+def _mm_fp4(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, *others: Any, parts: int = 1, **options: Any
+) -> Tensor:
+    """FastVideo's names for the scales. Splitting the rows does not change the product."""
+    return mm_fp4(a, b, a_scale, b_scale, *others, **options)
+
+
+_mm_fp4_row_split = _mm_fp4_chunked = _mm_fp4
 
 
 def linear_fp4(

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ._ops import add_op_namespace_prefix, ops
 from .layouts import TILE_ROWS, round_up, row_chunks
-from .matmul import mm_fp4
-from .operands import check_option, checked_factors
+from .operands import check_option, checked_factors, factor_tensor
+from .product.api import mm_fp4
 
 _POLICY_VARIABLE = "FASTVIDEO_NVFP4_MM_ROW_SPLIT"
 _LEAST_SPLIT_ROWS = 16384
@@ -50,7 +50,17 @@ def _checked_for_op(
     for name, operand in ("a", a), ("b", b), ("a_scale", a_scale), ("b_scale", b_scale):
         if not isinstance(operand, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(operand).__name__}")
-    return alpha if alpha is None or isinstance(alpha, Tensor) else checked_factors("alpha", alpha, a.device)
+    if alpha is None or isinstance(alpha, Tensor):
+        return alpha
+    return factor_tensor(checked_factors("alpha", alpha, a.device), a.device)
+
+
+def _product(*arguments: Any) -> Tensor:
+    """`ops.mm_fp4`, whose errors would name the scales as FlashInfer does."""
+    try:
+        return ops.mm_fp4(*arguments)
+    except ValueError as error:
+        raise ValueError(str(error).replace("_descale", "_scale")) from None
 
 
 def _mm_fp4(
@@ -66,7 +76,7 @@ def _mm_fp4(
     may_split = out is None and options["backend"] == "cudnn" and not torch.compiler.is_compiling()
     if may_split and a.shape[0] >= _LEAST_SPLIT_ROWS and _policy() != "off":
         return _mm_fp4_row_split(a, b, a_scale, b_scale, alpha, out_dtype, *options.values())
-    return ops.mm_fp4(a, b, a_scale, b_scale, alpha, out_dtype, out, *options.values())
+    return _product(a, b, a_scale, b_scale, alpha, out_dtype, out, *options.values())
 
 
 def _mm_fp4_row_chunks(a: Tensor, a_scale: Tensor, parts: int) -> list[tuple[Tensor, Tensor]]:
@@ -85,10 +95,11 @@ def _mm_fp4_chunked(
     chunks = [] if parts == 1 else _mm_fp4_row_chunks(a, a_scale, parts)
     options = (out_dtype, None, block_size, use_8x4_sf_layout, backend, use_nvfp4)
     if len(chunks) <= 1:
-        return ops.mm_fp4(a, b, a_scale, b_scale, alpha, *options)
-    if a_scale.dim() != 2 or len(a_scale) < len(a):
-        raise ValueError(f"a_scale must be 2-D with at least {len(a)} rows to be split, got {list(a_scale.shape)}")
-    return torch.cat([ops.mm_fp4(rows, b, scales, b_scale, alpha, *options) for rows, scales in chunks])
+        return _product(a, b, a_scale, b_scale, alpha, *options)
+    padded_rows = round_up(len(a), 8 if use_8x4_sf_layout else TILE_ROWS)
+    if a_scale.dim() != 2 or len(a_scale) < padded_rows:
+        raise ValueError(f"a_scale must be 2-D with at least {padded_rows} rows to be split, got {list(a_scale.shape)}")
+    return torch.cat([_product(rows, b, scales, b_scale, alpha, *options) for rows, scales in chunks])
 
 
 def _mm_fp4_row_split(

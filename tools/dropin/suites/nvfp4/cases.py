@@ -66,17 +66,38 @@ class Product(_Weights):
 
 
 @dataclass(frozen=True)
+class RowSplit:
+    """A product through one of FastVideo's functions."""
+
+    function: str
+    product: Product
+
+    def build(self, kernel: ModuleType) -> Problem:
+        problem = self.product.build(kernel)
+        arguments = {name.replace("descale", "scale"): value for name, value in problem.arguments.items()}
+        arguments |= {"block_size": 16, "backend": "cudnn", "use_nvfp4": True}
+        if self.function == "_mm_fp4":
+            arguments["out"] = None
+        elif self.function == "_mm_fp4_chunked":
+            arguments["parts"] = 2
+        return replace(problem, function=self.function, arguments=arguments)
+
+
+@dataclass(frozen=True)
 class Linear(_Weights):
-    # "none", "one" or "each"
+    # "none", "one", "each" or "number", which makes the inputs' global scale a number too
     alpha: str = "one"
     bias: torch.dtype | None = torch.bfloat16
     quantize_input: bool = False
     differentiated: bool = False
+    # If given, `x` is [batch, rows, depth].
+    batch: int | None = None
 
     def build(self, kernel: ModuleType) -> Problem:
-        x = torch.randn(self.rows, self.gap + self.depth, dtype=self.dtype)[:, self.gap :]
+        leading = (self.rows,) if self.batch is None else (self.batch, self.rows)
+        x = torch.randn(*leading, self.gap + self.depth, dtype=self.dtype)[..., self.gap :]
         alpha = (torch.rand(self.columns if self.alpha == "each" else 1) + 0.5) / (900 if self.quantize_input else 3)
-        arguments = {
+        arguments: dict[str, Any] = {
             "x": x,
             "codes": random_codes(self.columns, self.depth, self.gap),
             "scales": tile_scales(random_scales(self.columns, self.depth, self.scales)),
@@ -84,10 +105,13 @@ class Linear(_Weights):
             "bias": None if self.bias is None else 20 * torch.randn(self.columns, dtype=self.bias),
             "input_global_scale": 300 + torch.rand(1) if self.quantize_input else None,
         }
+        if self.alpha == "number":
+            # Fixed, so that a captured graph serves every draw.
+            arguments |= {"alpha": 1e-3, "input_global_scale": 300.3} if self.quantize_input else {"alpha": 0.37}
         problem = self._problem("linear_fp4", arguments)
         if not self.differentiated:
             return replace(problem, row_arguments=["x"])
-        arguments[OUTPUT_GRADIENT] = torch.randn(self.rows, self.columns, dtype=self.dtype)
+        arguments[OUTPUT_GRADIENT] = torch.randn(*leading, self.columns, dtype=self.dtype)
         problem.outputs |= {"dx": _tolerance(self.dtype, roundings=2), "dbias": _tolerance(self.dtype)}
         return replace(problem, differentiated=["x", "bias"])
 
@@ -157,7 +181,8 @@ class Dequantize:
 @dataclass(frozen=True)
 class Interleave:
     shape: tuple[int, ...]
+    function: str = "block_scale_interleave"
 
     def build(self, kernel: ModuleType) -> Problem:
         linear = torch.randint(256, self.shape, dtype=torch.uint8)
-        return _exact("block_scale_interleave", {"unswizzled_sf": linear}, "tiled")
+        return _exact(self.function, {"unswizzled_sf": linear}, "tiled")

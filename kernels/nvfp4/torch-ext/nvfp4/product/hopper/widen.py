@@ -1,7 +1,7 @@
 """From packed weights in shared memory to the left side of a product, in registers.
 
 A sum does not care about the order of its terms, so the weights are multiplied in the order that is cheapest to
-decode, and `activations.arrange` puts the activations in the same one. In a span of 256 columns, each of the four
+decode, and `arrange_span` puts the activations in the same one. In a span of 256 columns, each of the four
 threads that share a row reads 64 adjacent codes and one word of scales. Step s then takes every thread's block s.
 """
 

@@ -1,18 +1,24 @@
 """Rounding a matrix to NVFP4."""
 
+from typing import Any, NamedTuple
+
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from .._runtime import INTERPRETED
-from ..layouts import BLOCK
-from .numbers import E2M1_EXCESS, round_to_e2m1, round_to_e4m3, widen_e4m3
-from .scales import grid_of_tiles, scale_offsets, tile_of_program
+from ..._runtime import INTERPRETED, Strided, address
+from ..factors import Factors, load_factors
+from ..numbers import E2M1_EXCESS, round_to_e2m1, round_to_e4m3, widen_e4m3
+from ..scales import scale_offsets, tile_of_program
 
 _FLOAT32_MAX = tl.constexpr(torch.finfo(torch.float32).max)
-# One warp needs no shared memory. The interpreter pays for each program, whatever its size.
-_TILE_ROWS, _TILE_BLOCKS, _WARPS = (128, 32, 1) if INTERPRETED else (2, 32, 1)
+# The interpreter pays for each program, whatever its size.
+TILE_ROWS, TILE_BLOCKS = tl.constexpr(128 if INTERPRETED else 2), tl.constexpr(32)
+
+
+class Extent(NamedTuple):
+    rows: Any
+    blocks: Any
 
 
 @triton.jit
@@ -46,24 +52,29 @@ def _pack(columns: tl.tuple, multiplier: tl.tensor) -> tl.tensor:
     return (magnitudes - EXCESS) | signs & 0x88888888
 
 
-@triton.jit(do_not_specialize=["rows", "padded_rows", "global_stride", "inverted"])
+@triton.jit(do_not_specialize=["inverted"])
 def quantize_tile(
-    x: tl.tensor, row_stride: tl.tensor, global_scales: tl.tensor, global_stride: tl.tensor, inverted: tl.tensor,
-    codes: tl.tensor, scales: tl.tensor, rows: tl.tensor, blocks: tl.tensor,
-    padded_rows: tl.tensor, padded_blocks: tl.tensor, LAYOUT: tl.constexpr, ROWS: tl.constexpr, BLOCKS: tl.constexpr,
-) -> None:  # fmt: skip
+    x: Strided,
+    global_scales: Factors,
+    inverted: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    size: Extent,
+    padded: Extent,
+    LAYOUT: tl.constexpr,
+) -> None:
     """Padding loads as zero, and so gets the scale zero."""
-    row, first = tile_of_program(padded_blocks, ROWS, BLOCKS)
-    block = first + tl.arange(0, BLOCKS)
-    real = (row < rows)[:, None] & (block < blocks)[None, :]
+    row, first = tile_of_program(padded.blocks, TILE_ROWS, TILE_BLOCKS)
+    block = first + tl.arange(0, TILE_BLOCKS)
+    real = (row < size.rows)[:, None] & (block < size.blocks)[None, :]
     # In two halves, so that one thread holds a whole block and no other repeats its division.
-    starts = x + row[:, None] * row_stride + block[None, :] * 16
+    starts = address(x, (row[:, None],)) + block[None, :] * 16
     low, high = _load_eight(starts, real), _load_eight(starts + 8, real)
     absmax = tl.abs(low[0])
     for i in tl.static_range(1, 16):
         absmax = tl.maximum(absmax, tl.abs((low + high)[i]), tl.PropagateNan.ALL)
 
-    global_scale = tl.load(global_scales + (row * global_stride)[:, None], (row < rows)[:, None], 1.0)
+    global_scale = load_factors(global_scales, row[:, None], size.rows, 1.0)
     if inverted:
         global_scale = tl.div_rn(1.0, global_scale)
     # A matrix of zeros has the global scale 2688 / 0, and must not become NaN.
@@ -76,36 +87,22 @@ def quantize_tile(
     )
 
     words = _pack(low, multiplier).to(tl.uint64) | _pack(high, multiplier).to(tl.uint64) << 32
-    block_codes = codes.to(tl.pointer_type(tl.uint64)) + row[:, None] * blocks + block[None, :]
+    block_codes = codes.to(tl.pointer_type(tl.uint64)) + row[:, None] * size.blocks + block[None, :]
     tl.store(block_codes, tl.where(is_nan, 0, words), real)
-    stored = (row < padded_rows)[:, None] & (block < padded_blocks)[None, :]
-    tl.store(scales + scale_offsets(row, block, blocks, LAYOUT), tl.where(is_nan, 0x7F, byte).to(tl.uint8), stored)
-
-
-def quantize(x: Tensor, global_scales: Tensor, inverted: bool, layout: int, codes: Tensor, scales: Tensor) -> None:
-    global_stride = global_scales.stride(0) if len(global_scales) > 1 else 0
-    with torch.cuda.device_of(x):
-        quantize_tile[grid_of_tiles(scales.shape, _TILE_ROWS, _TILE_BLOCKS)](
-            x, x.stride(0), global_scales, global_stride, int(inverted), codes, scales,
-            x.shape[0], x.shape[1] // BLOCK, *scales.shape, layout, _TILE_ROWS, _TILE_BLOCKS,
-            num_warps=_WARPS, enable_fp_fusion=True,
-        )  # fmt: skip
+    stored = (row < padded.rows)[:, None] & (block < padded.blocks)[None, :]
+    block_scales = scales + scale_offsets(row, block, size.blocks, LAYOUT)
+    tl.store(block_scales, tl.where(is_nan, 0x7F, byte).to(tl.uint8), stored)
 
 
 @triton.jit
-def scale_of_row(x: tl.tensor, row_stride: tl.tensor, depth: tl.tensor, factor: tl.tensor, out: tl.tensor) -> None:
+def scale_of_row(x: Strided, depth: tl.tensor, factor: Factors, out: tl.tensor) -> None:
+    """A row's largest magnitude, times `factor`."""
     STEP: tl.constexpr = 2048
     row = tl.program_id(0).to(tl.int64)
     largest = tl.zeros([STEP], tl.int32)
     for first in range(0, depth, STEP):
         column = first + tl.arange(0, STEP)
         # Magnitudes order as their bits do, and NaN then wins the maximum.
-        bits = _load(x + row * row_stride + column, column < depth).to(tl.int32, bitcast=True)
+        bits = _load(address(x, (row,)) + column, column < depth).to(tl.int32, bitcast=True)
         largest = tl.maximum(largest, bits & 0x7FFFFFFF)
-    tl.store(out + row, tl.max(largest).to(tl.float32, bitcast=True) * tl.load(factor))
-
-
-def scale_rows(x: Tensor, factor: Tensor, out: Tensor) -> None:
-    """Each row's largest magnitude, times `factor`."""
-    with torch.cuda.device_of(x):
-        scale_of_row[(x.shape[0],)](x, x.stride(0), x.shape[1], factor, out, enable_fp_fusion=True)
+    tl.store(out + row, tl.max(largest).to(tl.float32, bitcast=True) * load_factors(factor, 0, 1, 0.0))

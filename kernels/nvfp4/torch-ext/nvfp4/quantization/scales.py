@@ -1,13 +1,12 @@
-"""Where a block's scale is stored, and moving scales into the 128x4 layout."""
+"""Where a block's scale is stored, and which tile of a matrix a program takes."""
 
 from collections.abc import Sequence
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ..layouts import SfLayout, scale_shape
+from .._runtime import cdiv
+from ..layouts import SfLayout
 
 LAYOUT_128X4 = tl.constexpr(int(SfLayout.layout_128x4))
 _LAYOUT_8X4 = tl.constexpr(int(SfLayout.layout_8x4))
@@ -38,25 +37,4 @@ def tile_of_program(columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexp
 
 def grid_of_tiles(shape: Sequence[int], tile_rows: int, tile_columns: int) -> tuple[int]:
     rows, columns = shape
-    return (-(-rows // tile_rows) * -(-columns // tile_columns),)
-
-
-@triton.jit(do_not_specialize=["rows", "padded_rows"])
-def interleave_scales(
-    linear: tl.tensor, tiled: tl.tensor, rows: tl.tensor, padded_rows: tl.tensor, blocks: tl.tensor
-) -> None:
-    """Each matrix of a batch is padded by itself."""
-    row, first = tile_of_program(blocks, 128, 16)
-    block = first + tl.arange(0, 16)
-    matrix, own_row = row // padded_rows, row % padded_rows
-    real = (own_row < rows)[:, None] & (block < blocks)[None, :]
-    scales = tl.load(linear + ((matrix * rows + own_row) * blocks)[:, None] + block[None, :], real, 0)
-    tl.store(tiled + scale_offsets(row, block, blocks, LAYOUT_128X4), scales, (block < tl.cdiv(blocks, 4) * 4)[None, :])
-
-
-def interleave(linear: Tensor, tiled: Tensor) -> None:
-    matrices, rows, blocks = linear.shape
-    padded_rows, _ = scale_shape(rows, blocks, SfLayout.layout_128x4)
-    with torch.cuda.device_of(linear):
-        grid = grid_of_tiles((matrices * padded_rows, blocks), 128, 16)
-        interleave_scales[grid](linear.contiguous(), tiled, rows, padded_rows, blocks, enable_fp_fusion=True)
+    return (cdiv(rows, tile_rows) * cdiv(columns, tile_columns),)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from .._runtime import cdiv
 from ..layouts import TILE_ROWS
 
 # A split writes float32 sums for its whole tile, so it must have this much depth to pay for them.
@@ -10,6 +11,11 @@ _LEAST_SPLIT_DEPTH = 512
 # After more, a last wave that leaves the card half idle costs little.
 _MOST_WAVES_BEFORE_A_SPLIT_ONE = 8
 _ROW_TILES_IN_A_BAND = tl.constexpr(8)
+
+
+def count_row_tiles(rows: int, tile_rows: int) -> int:
+    """A plain 1 where the rows fit one tile, so that a decode step's plan has nothing left to compute from it."""
+    return 1 if rows <= tile_rows else cdiv(rows, tile_rows)
 
 
 def count_splits(tiles: int, depth: int, programs: int) -> int:
@@ -22,7 +28,7 @@ def column_groups(row_tiles: int, columns: int, depth: int, programs: int) -> li
 
     A last wave of tiles that would leave half of the programs idle gets a launch of its own, and is split.
     """
-    column_tiles = -(-columns // TILE_ROWS)
+    column_tiles = cdiv(columns, TILE_ROWS)
     waves = row_tiles * column_tiles // programs
     whole = waves * programs // row_tiles
     if waves > _MOST_WAVES_BEFORE_A_SPLIT_ONE or whole == column_tiles:

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="annotation-unchecked, assignment, misc"
 """e2m1 and e4m3 on raw bits, since most GPUs have no instructions for them."""
 
 import triton

@@ -1,0 +1,1 @@
+"""The product in Gluon, for Hopper."""

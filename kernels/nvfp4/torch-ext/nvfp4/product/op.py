@@ -1,0 +1,48 @@
+"""What both products share: the choice of path, and the bound on scratch."""
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .._runtime import Paths, Plan
+from ..layouts import Matrix
+from .results import Results
+from .scratch import Scratch, chunks_within
+
+TENSOR_CORES = "DROPIN_FP4_TENSOR_CORES"
+
+# With the portable path's decoded weights, this leaves a quarter of 1 GiB for the last chunk's remainder.
+DECODED_ACTIVATION_BYTES = 512 << 20
+
+_PATHS = Paths(__package__, "blackwell", "hopper", "portable")
+
+
+class Product(NamedTuple):
+    """`results.out = alpha * x @ weights.T + bias`, of checked operands."""
+
+    x: Matrix
+    weights: Matrix
+    results: Results
+    scratch: Scratch
+
+    def chunks(self) -> Iterator["Product"]:
+        """Of rows, few enough to decode at once. An empty product has none."""
+        if self.results.out.numel() == 0:
+            return
+        for rows in chunks_within(self.x.rows, 2 * self.x.depth, DECODED_ACTIVATION_BYTES):
+            yield self._replace(x=self.x.part(rows), results=self.results.part(rows, slice(None)))
+
+    def of_columns(self, columns: slice) -> "Product":
+        return self._replace(weights=self.weights.part(columns), results=self.results.part(slice(None), columns))
+
+
+def wants_tensor_cores() -> bool:
+    choice = os.environ.get(TENSOR_CORES) or "0"
+    if choice not in ("0", "1"):
+        raise ValueError(f"{TENSOR_CORES} must be '0' or '1', got {choice!r}")
+    return choice == "1"
+
+
+def multiply(plan: Plan, x: Matrix, weights: Matrix, results: Results) -> None:
+    wants_tensor_cores()  # a misspelt choice is refused on every GPU
+    _PATHS.build(plan, Product(x, weights, results, Scratch(plan)))

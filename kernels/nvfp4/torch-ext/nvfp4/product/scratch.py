@@ -1,0 +1,30 @@
+"""A bound on scratch, for products of any size: chunks of rows, which take turns in the same memory."""
+
+import math
+
+import torch
+
+from .._runtime import Operand, Plan
+from ..layouts import row_chunks
+
+
+def chunks_within(rows: int, row_bytes: int, most_bytes: int) -> list[slice]:
+    """Chunks of about `most_bytes` at most. The longest comes first, so that the rest fit its scratch."""
+    if rows * row_bytes < most_bytes:
+        return [slice(0, None)]
+    chunks = row_chunks(rows, 1 + rows * row_bytes // most_bytes)
+    return sorted(chunks, key=lambda chunk: chunk.start - chunk.stop)
+
+
+class Scratch:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._held: dict[tuple[str, torch.dtype], Operand] = {}
+
+    def take(self, purpose: str, shape: tuple[int, int], dtype: torch.dtype) -> Operand:
+        """A contiguous matrix, in the memory that was last taken for this purpose if it fits there."""
+        held = self._held.get((purpose, dtype))
+        if held is not None and math.prod(shape) <= held.numel():
+            return held.as_strided(shape, (shape[1], 1))
+        self._held[purpose, dtype] = fresh = self._plan.empty(shape, dtype)
+        return fresh

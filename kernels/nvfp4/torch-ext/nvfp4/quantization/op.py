@@ -1,0 +1,163 @@
+"""The two quantisers, which differ only in how they spell their options."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._ops import add_op_namespace_prefix, ops
+from .._runtime import AnyTensor, Operation, Plan
+from ..layouts import BLOCK, layout_from_flags, scale_shape
+from ..operands import (
+    HALVES,
+    as_rows,
+    check_block_size,
+    check_depth,
+    check_dtype,
+    check_option,
+    checked_global_scale,
+    factor_tensor,
+)
+from .records import PATHS, Rounding
+
+_INPUT_DTYPES = (*HALVES, torch.float32, torch.float8_e4m3fn)
+_BACKENDS = ("cuda", "cute-dsl")
+
+
+class NVFP4Quantize(NamedTuple):
+    x: AnyTensor
+    global_scale: Any
+    layout: int
+    do_shuffle: bool
+    sf_vec_size: int
+    backend: str
+    per_token_activation: bool
+    expanded_idx_to_permuted_idx: AnyTensor | None
+
+
+class FP4Quantize(NamedTuple):
+    x: AnyTensor
+    global_scale: Any
+    sf_vec_size: int
+    sf_use_ue8m0: bool
+    is_sf_swizzled_layout: bool
+    is_sf_8x4_layout: bool
+    is_global_scale_inversed: bool
+    backend: str
+
+
+class Quantize(NamedTuple):
+    """Either call, as the registered op takes it."""
+
+    x: AnyTensor  # [..., K], where uint8 is e4m3
+    global_scale: Any
+    layout: int
+    inverted: bool = False
+    per_token: bool = False
+
+
+Quantizer = Callable[[Quantize], Sequence[AnyTensor]]
+
+
+def _nvfp4_results(call: NVFP4Quantize, quantizer: Quantizer) -> tuple[AnyTensor, ...]:
+    check_option("sfLayout", call.layout, (0, 1, 2))
+    check_option("do_shuffle", call.do_shuffle, (False,), "the shuffled layout of TensorRT-LLM is not supported")
+    if call.expanded_idx_to_permuted_idx is not None:
+        given = type(call.expanded_idx_to_permuted_idx).__name__
+        raise ValueError(f"expanded_idx_to_permuted_idx must be None, got a {given}: permute the rows of a instead")
+    check_block_size("sf_vec_size", call.sf_vec_size)
+    check_option("backend", call.backend, _BACKENDS)
+    per_token = bool(call.per_token_activation)
+    return _results(
+        Quantize(call.x, call.global_scale, int(call.layout), False, per_token), "a", "a_global_sf", quantizer
+    )
+
+
+def _fp4_results(call: FP4Quantize, quantizer: Quantizer) -> tuple[AnyTensor, ...]:
+    check_block_size("sf_vec_size", call.sf_vec_size)
+    check_option("sf_use_ue8m0", call.sf_use_ue8m0, (False,), "MXFP4 is not supported")
+    check_option("backend", call.backend, _BACKENDS)
+    if call.global_scale is None:
+        raise ValueError("global_scale is required for NVFP4, got None")
+    layout = layout_from_flags(call.is_sf_swizzled_layout, call.is_sf_8x4_layout)
+    inverted = bool(call.is_global_scale_inversed)
+    return _results(Quantize(call.x, call.global_scale, layout, inverted), "input", "global_scale", quantizer)
+
+
+def _results(call: Quantize, name: str, scale_name: str, quantizer: Quantizer) -> tuple[AnyTensor, ...]:
+    """Check the tensors, and hand them to `quantizer` in row-major form."""
+    x = call.x
+    check_dtype(name, x, _INPUT_DTYPES)
+    if x.ndim == 0:
+        raise ValueError(f"{name} must have shape [..., K], got []")
+    column_major = x.ndim > 1 and x.stride(-1) != 1 and x.stride(-2) == 1
+    x = x.detach().mT if column_major else x.detach()
+    check_depth(f"{name}, which is column-major," if column_major else name, x.shape[-1])
+    count = 1 if call.per_token else math.prod(x.shape[:-1])
+    global_scale = checked_global_scale(scale_name, call.global_scale, x.device, count)
+    x = x.view(torch.uint8) if x.dtype == torch.float8_e4m3fn else x
+    codes, scales, *row_scales = quantizer(Quantize(x, global_scale, call.layout, call.inverted, call.per_token))
+    return (codes.mT, scales.mT, *row_scales) if column_major else (codes, scales, *row_scales)
+
+
+def _outputs(call: Quantize) -> list[AnyTensor]:
+    *leading, depth = call.x.shape
+    rows = math.prod(leading)
+    codes = call.x.new_empty((*leading, depth // 2), dtype=torch.uint8)
+    scales = codes.new_empty(scale_shape(rows, depth // BLOCK, call.layout))
+    return [codes, scales, codes.new_empty((rows,), dtype=torch.float32)] if call.per_token else [codes, scales]
+
+
+def quantize(plan: Plan, call: Quantize) -> list[AnyTensor]:
+    """Add a checked call to a plan. Returns the codes, the scales and, per token, the rows' scales."""
+    codes, scales, *row_scales = outputs = _outputs(call)
+    rounding = Rounding(
+        as_rows(call.x),
+        call.global_scale,
+        call.inverted,
+        call.layout,
+        codes,
+        scales,
+        row_scales[0] if row_scales else None,
+    )
+    PATHS.build(plan, rounding)
+    return outputs
+
+
+def _through_op(call: Quantize) -> list[Tensor]:
+    return ops.quantize.default(call.x, factor_tensor(call.global_scale, call.x.device), *call[2:])
+
+
+def _operation(fields: type, results: Callable[[Any, Quantizer], Any]) -> Operation:
+    operation: Operation = Operation(
+        fields,
+        lambda plan, call: results(call, partial(quantize, plan)),
+        lambda call: results(call, _through_op),
+        # Codes have no gradient, so autograd need not see the call.
+        differentiate=torch.no_grad()(lambda call: operation.run(call, False)),
+        growing=("x", "global_scale"),
+    )
+    return operation
+
+
+NVFP4_QUANTIZE = _operation(NVFP4Quantize, _nvfp4_results)
+FP4_QUANTIZE = _operation(FP4Quantize, _fp4_results)
+_QUANTIZE = Operation(Quantize, quantize, growing=("x", "global_scale"))
+
+torch.library.define(
+    add_op_namespace_prefix("quantize"),
+    "(Tensor x, Tensor global_scale, int layout, bool inverted, bool per_token) -> Tensor[]",
+)
+
+
+@torch.library.register_fake(add_op_namespace_prefix("quantize"))
+def _fake_quantize(*arguments: Any) -> list[Tensor]:
+    return _outputs(Quantize(*arguments))
+
+
+@torch.library.impl(add_op_namespace_prefix("quantize"), "default")
+def _quantize(*arguments: Any) -> list[Tensor]:
+    return _QUANTIZE.run(Quantize(*arguments))

@@ -1,0 +1,1 @@
+"""Quantisation in plain Triton, for every GPU and the interpreter."""

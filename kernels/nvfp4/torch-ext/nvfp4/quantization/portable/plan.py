@@ -1,0 +1,70 @@
+"""The launches of each kind of work."""
+
+from ..._runtime import Options, Plan, Strided, varying
+from ...layouts import BLOCK, SfLayout, scale_shape
+from ..decoder import Source
+from ..factors import Factors
+from ..records import Decoding, Rounding, Tiling
+from ..scales import grid_of_tiles
+from . import dequantizer, interleaver, quantizer
+
+
+def build(plan: Plan, call: Rounding | Decoding | Tiling) -> None:
+    if isinstance(call, Rounding):
+        _round(plan, call)
+    elif isinstance(call, Decoding):
+        decode(plan, call)
+    else:
+        _interleave(plan, call)
+
+
+def _round(plan: Plan, call: Rounding) -> None:
+    (rows, depth), (padded_rows, padded_blocks) = call.x.shape, call.scales.shape
+    x, global_scales, inverted = Strided.of_rows(call.x), Factors.of(call.global_scale), call.inverted
+    if call.row_scales is not None:
+        plan.launch(
+            quantizer.scale_of_row, (rows,), Options(), x=x, depth=depth, factor=global_scales, out=call.row_scales
+        )
+        global_scales, inverted = Factors.of(call.row_scales), True
+    plan.launch(
+        quantizer.quantize_tile,
+        grid_of_tiles(call.scales.shape, quantizer.TILE_ROWS.value, quantizer.TILE_BLOCKS.value),
+        Options(warps=1),  # which needs no shared memory
+        x=x,
+        global_scales=global_scales,
+        inverted=int(inverted),
+        codes=call.codes,
+        scales=call.scales,
+        size=quantizer.Extent(varying(rows), depth // BLOCK),
+        padded=quantizer.Extent(varying(padded_rows), padded_blocks),
+        LAYOUT=call.layout,
+    )
+
+
+def decode(plan: Plan, call: Decoding) -> None:
+    plan.launch(
+        dequantizer.decode_tile,
+        grid_of_tiles(call.out.shape, dequantizer.TILE_ROWS.value, dequantizer.TILE_DEPTH.value),
+        Options(),
+        matrix=Source.of(call.matrix),
+        factors=Factors.of(call.factors),
+        out=call.out,
+        rows=call.matrix.rows,
+        depth=call.matrix.depth,
+        LAYOUT=call.matrix.layout,
+    )
+
+
+def _interleave(plan: Plan, call: Tiling) -> None:
+    matrices, rows, blocks = call.linear.shape
+    padded_rows, _ = scale_shape(rows, blocks, SfLayout.layout_128x4)
+    plan.launch(
+        interleaver.interleave_scales,
+        grid_of_tiles((matrices * padded_rows, blocks), interleaver.TILE_ROWS.value, interleaver.TILE_BLOCKS.value),
+        Options(),
+        linear=call.linear,
+        tiled=call.tiled,
+        rows=rows,
+        padded_rows=padded_rows,
+        blocks=blocks,
+    )

@@ -1,1 +1,0 @@
-"""Triton functions that every path launches."""
