@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -123,6 +124,11 @@ class Operand:
         shape, strides = tuple(size for size, _ in kept), tuple(stride for _, stride in kept)
         return Operand(self.buffer, self.dtype, shape, strides, self.offset + skipped * self.dtype.itemsize)
 
+    def split(self, sizes: Sequence[Any], dim: int) -> tuple["Operand", ...]:
+        leading = (slice(None),) * (dim % self.ndim)
+        bounds = pairwise(accumulate(sizes, initial=0))
+        return tuple(self[(*leading, slice(start, stop))] for start, stop in bounds)
+
     def view(self, *shape: Any) -> "Operand":
         if shape and isinstance(shape[0], torch.dtype):
             return self._as_dtype(shape[0])
@@ -201,3 +207,8 @@ def is_aligned(x: Operand, dims: int | None = None, to: int = ALIGNMENT) -> bool
     steps = zip(x.shape[: x.ndim - 1 if dims is None else dims], x.strides, strict=False)
     starts_aligned = (x.buffer.misalignment + x.offset) % to == 0
     return starts_aligned and all(stride * x.dtype.itemsize % to == 0 or size <= 1 for size, stride in steps)
+
+
+def packed(x: Operand) -> Operand:
+    """Contiguous and aligned, by a copy if need be. Autograd may hand over any strides and any address."""
+    return x if x.is_contiguous() and is_aligned(x, 0) else x.clone()

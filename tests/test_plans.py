@@ -178,6 +178,7 @@ VIEWS = [
     lambda x: x[:0].reshape(0, 32),
     lambda x: x.to(dtype=torch.float64)[1:],
     lambda x: x.new_full((2, 3), 7).mT,
+    lambda x: x.split([1, 4, 3], dim=-1)[1],
 ]
 
 
@@ -188,6 +189,14 @@ def test_operands_view_as_tensors_do(runtime, device, view, growing):
     for _ in range(2):
         x = torch.randn(4, 4, 8, device=device)[1:]
         assert torch.equal(operation.run(Call(x, None, None)), view(x))
+
+
+@pytest.mark.parametrize(("start", "step", "is_copied"), [(0, 1, False), (1, 1, True), (0, 2, True)])
+def test_packing_copies_only_what_is_strided_or_unaligned(runtime, device, start, step, is_copied):
+    x = torch.randn(16, device=device)[start::step]
+    result = runtime.Operation(Call, lambda _, call: runtime.packed(call.x)).run(Call(x, None, None))
+    assert torch.equal(result, x) and result.is_contiguous() and result.data_ptr() % 16 == 0
+    assert (result is not x) == is_copied
 
 
 @pytest.mark.host

@@ -6,7 +6,7 @@ The Gluon helpers (`gluon`, `ring`, `ptx`) are imported by name, from fast paths
 
 from .checks import check_integer, check_number, check_strided, check_tensor, checked_flag
 from .device import INTERPRETED, Device
-from .operand import AnyTensor, Operand, is_aligned, is_tensor
+from .operand import AnyTensor, Operand, is_aligned, is_tensor, packed
 from .operation import Operation
 from .paths import Paths
 from .plan import Choice, Plan
@@ -39,6 +39,7 @@ __all__ = [
     "is_aligned",
     "is_tensor",
     "next_power_of_2",
+    "packed",
     "unaligned",
     "varying",
     "warm_up",
