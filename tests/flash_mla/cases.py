@@ -286,9 +286,12 @@ GROWING = {
     "append-more-pages": lambda length: Append(blocks=length),
     "append-longer-page": lambda length: Append(head_dim=512, page_size=length),
     "append-more-tokens": Append,
+    "varlen-longer": lambda length: Varlen([(length - 990, length), (9, 9)]),
+    "varlen-more-sequences": lambda length: Varlen([(1, 1)] * (length - 990), 2, 2, WIDE, packing="qkvpacked"),
 }
 
 SPILL_BUDGETS = {"latent_attention": (56, 210), "merge_partials": (0, 0)}
+SPILL_BUDGETS |= dict.fromkeys(("attend_queries", "differentiate_queries", "differentiate_keys"), (0, 0))
 
 WIDE_VARLEN = Varlen([(2, 2)], dims=WIDE)
 

@@ -5,7 +5,7 @@ from ._runtime import explain, warm_up
 from .cache.api import allocate_k_cache, append_k_cache, dequantize_k_cache, quantize_k_cache
 from .latent.api import flash_mla_sparse_fwd, flash_mla_with_kvcache
 from .latent.metadata import FlashMLASchedMeta, get_mla_metadata
-from .varlen import flash_attn_varlen_func, flash_attn_varlen_kvpacked_func, flash_attn_varlen_qkvpacked_func
+from .varlen.api import flash_attn_varlen_func, flash_attn_varlen_kvpacked_func, flash_attn_varlen_qkvpacked_func
 
 __all__ = [
     "FlashMLASchedMeta",

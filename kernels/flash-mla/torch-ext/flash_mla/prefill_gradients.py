@@ -11,7 +11,7 @@ from triton import next_power_of_2
 
 from . import _runtime, portable
 from ._runtime import cdiv
-from .portable.tiles import rows_per_program
+from .programs import rows_per_program
 from .scope import KeyScope
 from .shared.rounds import KEY_BLOCK, Round
 from .shared.sparse_gradients import SLABS, add_key_gradients, fill_coefficients, order_indices, store_query_gradient

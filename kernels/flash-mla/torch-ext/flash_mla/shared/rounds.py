@@ -18,8 +18,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .sequences import LOG2E
-
+LOG2E = tl.constexpr(1.4426950408889634)
 KEY_BLOCK = tl.constexpr(64)
 
 

@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-from .rounds import KEY_BLOCK, ROUND_VARIABLES, Round, Task, blocks_of_pass, find_task, read_slots, weights_at
-from .sequences import LOG2E
+from .rounds import KEY_BLOCK, LOG2E, ROUND_VARIABLES, Round, Task, blocks_of_pass, find_task, read_slots, weights_at
 
 # A program takes a *slab*: this many of the value's channels, and an eighth as many of the 64 that may follow them.
 # A token's slabs are neighbours in the grid, so that they find each other's weights and slopes in L2.

@@ -1,31 +1,38 @@
 """Attention for a tile of queries, which meets its keys from the diagonal backwards."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
-from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor
 
-from ...shared.sequences import GRID_ARGUMENTS, LOG2E, Grid, Place, count_heads, keys_seen, locate
-from ..ptx import uniform
-from ..softmax import NO_BASE
+from ..._runtime.ptx import uniform
+from ..sequences import LOG2E, Place, Tiling, count_heads, keys_seen, locate
 from .products import as_operand, finish_sums, hide_unseen, start_dots, start_sums, store_tile, zero_tile
-from .rings import LEAD, OWN, ROWS, Ring, acquire, fill, fill_own, new_ring, release, sources
+from .protocol import LEAD, OWN, READERS, ROWS, Tiles, acquire, fill, fill_own, new_tiles, release
 
 STEP = constexpr(128)
+NO_BASE = constexpr(-(2.0**126))  # before any visible key; finite, so that hidden ones give exp2(-inf)
+
+
+class Rings(NamedTuple):
+    q: Tiles
+    k: Tiles
+    v: Tiles
 
 
 @gluon.jit
-def _load(rings: gl.tuple, descriptors: gl.tuple, place: Place, kv_head: tensor) -> None:
-    fill_own(rings[0], descriptors[0], place.head, place.q_start, place.first)
+def _load(rings: Rings, q: gl.tuple, k: gl.tuple, v: gl.tuple, place: Place, kv_head: tensor) -> None:
+    fill_own(rings.q, q, place.head, place.q_start, place.first)
     seen = keys_seen(place, OWN)
     steps = gl.cdiv(seen, STEP)
     # Keys are wanted a step before their values.
     for step in range(steps + 1):
         if step < steps:
-            fill(rings[1], descriptors[1], step, kv_head, place.k_start, seen - (step + 1) * STEP)
+            fill(rings.k, k, step, kv_head, place.k_start, seen - (step + 1) * STEP)
         if step > 0:
-            fill(rings[2], descriptors[2], step - 1, kv_head, place.k_start, seen - step * STEP)
+            fill(rings.v, v, step - 1, kv_head, place.k_start, seen - step * STEP)
 
 
 @gluon.jit
@@ -51,10 +58,9 @@ def _weigh(
 
 
 @gluon.jit
-def _attend(
-    own: Ring, keys: Ring, values: Ring, place: Place, scale: tensor, out: tensor, lse: tensor, HALF: constexpr
-) -> None:
+def _attend(rings: Rings, place: Place, scale: tensor, out: gl.tuple, lse: tensor, HALF: constexpr) -> None:
     """`out` is a pointer and its number of heads; `lse` points at this sequence and head."""
+    own, keys, values = rings
     DTYPE: constexpr = own.pieces[0].dtype
     first, seen = place.first + HALF * ROWS, uniform(keys_seen(place, OWN))
     steps = gl.cdiv(seen, STEP)
@@ -87,25 +93,26 @@ def _attend(
     store_tile(out[0], out[1], place.head, place.q_start, first, totals, normaliser, queries)
 
 
-@gluon.jit(do_not_specialize=GRID_ARGUMENTS)
+@gluon.jit
 def attend_queries(
-    q_offsets: tensor, k_offsets: tensor, batch: tensor, total_q: tensor, total_k: tensor,
-    causal: tensor, together: tensor, group: tensor,
-    q: tensor_descriptor, q_tail: tensor_descriptor, k: tensor_descriptor, k_tail: tensor_descriptor,
-    v: tensor_descriptor, scale: tensor, out: tensor, lse: tensor,
-) -> None:  # fmt: skip
-    grid = Grid(q_offsets, k_offsets, batch, total_q, total_k, causal, together, group)
-    place = locate(grid, OWN, False)
+    tiling: Tiling,
+    q: gl.tuple,
+    k: gl.tuple,
+    v: gl.tuple,
+    scale: tensor,
+    out: tensor,
+    lse: tensor,
+) -> None:
+    place = locate(tiling, OWN, False)
     if place.first + OWN > 0:
-        descriptors = (sources(q, q_tail), sources(k, k_tail), (v,))
-        own, keys, values = new_ring(descriptors[0], 2), new_ring(descriptors[1], 2), new_ring(descriptors[2], 2)
+        rings = Rings(new_tiles(q, READERS), new_tiles(k, 2), new_tiles(v, 2))
         fence_async_shared()
-        outputs, logs = (out, count_heads(grid)), lse + place.head.to(gl.int64) * total_q + place.q_start
+        outputs, logs = (out, count_heads(tiling)), lse + place.head.to(gl.int64) * tiling.total_q + place.q_start
         gl.warp_specialize(
             [
-                (_load, ((own, keys, values), descriptors, place, place.head // group)),
-                (_attend, (own, keys, values, place, scale, outputs, logs, 0)),
-                (_attend, (own, keys, values, place, scale, outputs, logs, 1)),
+                (_load, (rings, q, k, v, place, place.head // tiling.group)),
+                (_attend, (rings, place, scale, outputs, logs, 0)),
+                (_attend, (rings, place, scale, outputs, logs, 1)),
             ],
             [4, 4],
             [240, 240],

@@ -11,38 +11,17 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
+
+from .._runtime import Operand, unaligned, varying
+from .calls import Call
 
 LOG2E = tl.constexpr(1.4426950408889634)
 STATISTICS_BLOCK = tl.constexpr(64)
 
-# Every kernel starts with these. Specialising on them would recompile as batches and lengths change.
-GRID_ARGUMENTS = ("q_offsets", "k_offsets", "batch", "total_q", "total_k", "causal", "together", "group")
 
+class Tiling(NamedTuple):
+    """Every kernel's first argument."""
 
-class Call(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    q_offsets: Tensor
-    k_offsets: Tensor
-    scale: float
-    causal: bool
-
-    def count_tiles(self, own: Tensor, block: int) -> int:
-        return own.shape[0] // block + self.q_offsets.shape[0] + 1
-
-    def spread(self, own: Tensor, block: int) -> tuple[tuple[int, int], tuple[Tensor | int, ...]]:
-        """The grid over the tiles and heads of q or of k, and the GRID_ARGUMENTS."""
-        # A few heads run together, longest tiles first: more would not fit in L2, and one would leave a long tail.
-        together = math.gcd(own.shape[1], 4)
-        grid = (self.count_tiles(own, block) * together, own.shape[1] // together)
-        sizes = (self.q_offsets.shape[0] - 1, self.q.shape[0], self.k.shape[0])
-        group = self.q.shape[1] // self.k.shape[1]
-        return grid, (self.q_offsets, self.k_offsets, *sizes, int(self.causal), together, group)
-
-
-class Grid(NamedTuple):
     q_offsets: Any
     k_offsets: Any
     batch: Any
@@ -51,6 +30,28 @@ class Grid(NamedTuple):
     causal: Any
     together: Any
     group: Any
+
+
+def count_tiles(call: Call, own: Operand, block: int) -> int:
+    return own.shape[0] // block + call.q_offsets.shape[0] + 1
+
+
+def spread(call: Call, own: Operand, block: int) -> tuple[tuple[int, int], Tiling]:
+    """The programs for the tiles and heads of q or of k, and what tells each its place."""
+    # A few heads run together, longest tiles first: more would not fit in L2, and one would leave a long tail.
+    together = math.gcd(own.shape[1], 4)
+    tiling = Tiling(
+        q_offsets=unaligned(call.q_offsets),
+        k_offsets=unaligned(call.k_offsets),
+        batch=call.q_offsets.shape[0] - 1,
+        total_q=call.q.shape[0],
+        total_k=call.k.shape[0],
+        causal=int(call.causal),
+        together=together,
+        group=call.q.shape[1] // call.k.shape[1],
+    )
+    # Specialising on these would recompile as batches and lengths change.
+    return (count_tiles(call, own, block) * together, own.shape[1] // together), varying(tiling)
 
 
 class Place(NamedTuple):
@@ -71,48 +72,48 @@ def _boundary(offsets: tl.tensor, batch: tl.tensor, total: tl.tensor, sequence: 
 
 
 @triton.jit
-def locate(grid: Grid, BLOCK: tl.constexpr, OF_KEYS: tl.constexpr) -> Place:
-    number = tl.program_id(0) // grid.together
+def locate(tiling: Tiling, BLOCK: tl.constexpr, OF_KEYS: tl.constexpr) -> Place:
+    number = tl.program_id(0) // tiling.together
     if OF_KEYS:
-        offsets, total = grid.k_offsets, grid.total_k
+        offsets, total = tiling.k_offsets, tiling.total_k
     else:
         # Under a causal mask the last queries have the most work, as the first keys do.
-        number = tl.num_programs(0) // grid.together - 1 - number
-        offsets, total = grid.q_offsets, grid.total_q
-    sequence, last = number * 0, grid.batch + 1
+        number = tl.num_programs(0) // tiling.together - 1 - number
+        offsets, total = tiling.q_offsets, tiling.total_q
+    sequence, last = number * 0, tiling.batch + 1
     while sequence < last:
         middle = (sequence + last + 1) // 2
-        reached = _boundary(offsets, grid.batch, total, middle) // BLOCK + middle <= number
+        reached = _boundary(offsets, tiling.batch, total, middle) // BLOCK + middle <= number
         sequence, last = tl.where(reached, middle, sequence), tl.where(reached, last, middle - 1)
 
-    q_start = _boundary(grid.q_offsets, grid.batch, grid.total_q, sequence)
-    q_end = _boundary(grid.q_offsets, grid.batch, grid.total_q, sequence + 1)
-    k_start = _boundary(grid.k_offsets, grid.batch, grid.total_k, sequence)
-    k_end = _boundary(grid.k_offsets, grid.batch, grid.total_k, sequence + 1)
+    q_start = _boundary(tiling.q_offsets, tiling.batch, tiling.total_q, sequence)
+    q_end = _boundary(tiling.q_offsets, tiling.batch, tiling.total_q, sequence + 1)
+    k_start = _boundary(tiling.k_offsets, tiling.batch, tiling.total_k, sequence)
+    k_end = _boundary(tiling.k_offsets, tiling.batch, tiling.total_k, sequence + 1)
     q_length, k_length = tl.maximum(q_end - q_start, 0), tl.maximum(k_end - k_start, 0)
-    is_listed = (sequence > 0) & (sequence <= grid.batch)
+    is_listed = (sequence > 0) & (sequence <= tiling.batch)
     if OF_KEYS:
         first = (number - (k_end // BLOCK + sequence + 1)) * BLOCK + k_length
         q_length = tl.where(is_listed, q_length, 0)
     else:
         first = (number - (q_end // BLOCK + sequence + 1)) * BLOCK + q_length
         k_length = tl.where(is_listed, k_length, 0)
-    head = tl.program_id(1) * grid.together + tl.program_id(0) % grid.together
-    reach = tl.where(grid.causal != 0, k_length - q_length, k_length + BLOCK)
+    head = tl.program_id(1) * tiling.together + tl.program_id(0) % tiling.together
+    reach = tl.where(tiling.causal != 0, k_length - q_length, k_length + BLOCK)
     statistics = (q_end // STATISTICS_BLOCK + sequence + 1) * STATISTICS_BLOCK - q_length
     return Place(head, first, q_start, q_length, k_start, k_length, reach, statistics)
 
 
 @triton.jit
-def count_heads(grid: Grid) -> tl.tensor:
-    """Of the tensor whose tiles the grid covers."""
-    return tl.num_programs(1) * grid.together
+def count_heads(tiling: Tiling) -> tl.tensor:
+    """Of the tensor whose tiles the programs cover."""
+    return tl.num_programs(1) * tiling.together
 
 
 @triton.jit
-def count_statistics(grid: Grid) -> tl.tensor:
+def count_statistics(tiling: Tiling) -> tl.tensor:
     """For each head: this many log-sum-exps, then as many deltas."""
-    return (grid.total_q // STATISTICS_BLOCK + grid.batch + 2) * STATISTICS_BLOCK
+    return (tiling.total_q // STATISTICS_BLOCK + tiling.batch + 2) * STATISTICS_BLOCK
 
 
 @triton.jit

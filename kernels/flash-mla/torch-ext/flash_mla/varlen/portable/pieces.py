@@ -1,56 +1,64 @@
 """Tiles of any number of channels, as tuples of one or two *pieces* whose widths are powers of two."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-
-class Strided(NamedTuple):
-    """A tensor [tokens, heads, channels]."""
-
-    data: Any
-    token_stride: Any
-    head_stride: Any
+from ..._runtime import Operand, Strided, address, next_power_of_2
 
 
-def cut_channels(channels: int) -> tuple[int, int]:
-    """The widths of the lead and of the tail, which is 0 unless it saves padding. A dot needs at least 16."""
-    whole = max(triton.next_power_of_2(channels), 16)
-    tail = max(triton.next_power_of_2(max(channels - whole // 2, 1)), 16)
-    return (whole // 2, tail) if tail < whole // 2 else (whole, 0)
+class Channels(NamedTuple):
+    dim: int
+    lead: int  # the pieces' widths
+    tail: int  # 0 unless it saves padding
+
+
+def cut_channels(dim: int) -> Channels:
+    """A dot needs at least 16."""
+    whole = max(next_power_of_2(dim), 16)
+    tail = max(next_power_of_2(dim - whole // 2), 16)
+    return Channels(dim, whole // 2, tail) if tail < whole // 2 else Channels(dim, whole, 0)
+
+
+def by_head(x: Operand) -> Strided:
+    """[tokens, heads, channels], as the functions below take it: heads first, since a tile has only one."""
+    return Strided.of_rows(x.transpose(0, 1))
 
 
 @triton.jit
 def contiguous(data: tl.tensor, heads: tl.tensor, DIM: tl.constexpr) -> Strided:
-    return Strided(data, heads * DIM, DIM)
+    """`by_head` of a contiguous tensor."""
+    return Strided(data, (DIM, heads * DIM))
 
 
 @triton.jit
 def _starts(x: Strided, head: tl.tensor, start: tl.tensor, positions: tl.tensor) -> tl.tensor:
-    return x.data + head.to(tl.int64) * x.head_stride + (start + positions).to(tl.int64)[:, None] * x.token_stride
+    return address(x, (head, (start + positions)[:, None]))
 
 
 @triton.jit
-def load_tile(
-    x: Strided, head: tl.tensor, start: tl.tensor, positions: tl.tensor,
-    DIM: tl.constexpr, LEAD: tl.constexpr, TAIL: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+def load_tile(x: Strided, head: tl.tensor, start: tl.tensor, positions: tl.tensor, CHANNELS: tl.constexpr) -> tl.tuple:
     """Negative positions read as zeros."""
     starts, real = _starts(x, head, start, positions), positions[:, None] >= 0
-    channels = tl.arange(0, LEAD)[None, :]
-    pieces = (tl.load(starts + channels, real & (channels < DIM), 0.0),)
-    if TAIL > 0:
-        channels = LEAD + tl.arange(0, TAIL)[None, :]
-        pieces += (tl.load(starts + channels, real & (channels < DIM), 0.0),)
+    channels = tl.arange(0, CHANNELS.lead)[None, :]
+    pieces = (tl.load(starts + channels, real & (channels < CHANNELS.dim), 0.0),)
+    if CHANNELS.tail > 0:
+        channels = CHANNELS.lead + tl.arange(0, CHANNELS.tail)[None, :]
+        pieces += (tl.load(starts + channels, real & (channels < CHANNELS.dim), 0.0),)
     return pieces
 
 
 @triton.jit
 def store_tile(
-    x: Strided, head: tl.tensor, start: tl.tensor, positions: tl.tensor, pieces: tl.tuple, factor: tl.tensor,
+    x: Strided,
+    head: tl.tensor,
+    start: tl.tensor,
+    positions: tl.tensor,
+    pieces: tl.tuple,
+    factor: tl.tensor,
     DIM: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     starts, real = _starts(x, head, start, positions), positions[:, None] >= 0
     for i in tl.static_range(len(pieces)):
         channels = i * pieces[0].shape[1] + tl.arange(0, pieces[i].shape[1])[None, :]

@@ -1,54 +1,68 @@
 """The gradients of a tile of keys and values, summed over the query heads that share them. A row of scores is a key."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, shared_memory_descriptor, tensor
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor
 
-from ...shared.sequences import (
-    GRID_ARGUMENTS,
+from ..._runtime.gluon import start_bulk_load
+from ..._runtime.ptx import opaque, uniform
+from ..sequences import (
     LOG2E,
-    Grid,
     Place,
+    Tiling,
     count_heads,
     count_statistics,
     locate,
     queries_seeing,
 )
-from ..compat import start_bulk_load
-from ..ptx import opaque, uniform
 from .products import as_operand, finish_sums, product_layout, start_dots, start_sums, store_tile, zeros_like_pieces
-from .rings import OWN, ROWS, acquire, fill, fill_own, new_ring, pieces_of, release, sources, stage_of
+from .protocol import OWN, READERS, ROWS, Tiles, acquire, fill, fill_own, new_tiles, pieces_of, release, stage_of
 
 STATISTICS = constexpr(gl.NVMMASharedLayout(0, 32, rank=1))
 
 
+class Rings(NamedTuple):
+    k: Tiles
+    v: Tiles
+    steps: Tiles  # the grads' piece, then the queries'
+    statistics: shared_memory_descriptor  # two rows for each stage of `steps`, under its barriers
+
+
+class Sources(NamedTuple):
+    """The descriptors that fill them."""
+
+    k: gl.tuple
+    v: gl.tuple
+    steps: gl.tuple
+    statistics: tensor_descriptor
+
+
 @gluon.jit
-def _load(
-    rings: gl.tuple, descriptors: gl.tuple, statistics: shared_memory_descriptor, grid: Grid, place: Place
-) -> None:
-    STEP: constexpr = statistics.shape[1]
-    for i in gl.static_range(2):
-        fill_own(rings[i], descriptors[i], place.head, place.k_start, place.first)
+def _load(rings: Rings, sources: Sources, tiling: Tiling, place: Place) -> None:
+    STEP: constexpr = rings.statistics.shape[1]
+    fill_own(rings.k, sources.k, place.head, place.k_start, place.first)
+    fill_own(rings.v, sources.v, place.head, place.k_start, place.first)
     steps, step = gl.cdiv(queries_seeing(place), STEP), 0
-    for head in range(place.head * grid.group, (place.head + 1) * grid.group):
+    for head in range(place.head * tiling.group, (place.head + 1) * tiling.group):
         for passed in range(steps):
             first = place.q_length - (passed + 1) * STEP
-            stage, barrier = fill(rings[2], descriptors[2], step, head, place.q_start, first, 2 * 4 * STEP)
+            stage, barrier = fill(rings.steps, sources.steps, step, head, place.q_start, first, 2 * 4 * STEP)
             for i in gl.static_range(2):
-                start = (2 * head + i) * count_statistics(grid) + place.statistics + first
-                start_bulk_load(descriptors[3], [start], barrier, statistics.index(2 * stage + i))
+                start = (2 * head + i) * count_statistics(tiling) + place.statistics + first
+                start_bulk_load(sources.statistics, [start], barrier, rings.statistics.index(2 * stage + i))
             step += 1
 
 
 @gluon.jit
 def _differentiate(
-    rings: gl.tuple, statistics: shared_memory_descriptor, place: Place, group: tensor, scale: tensor,
-    targets: gl.tuple, HALF: constexpr,
-) -> None:  # fmt: skip
+    rings: Rings, place: Place, group: tensor, scale: tensor, targets: gl.tuple, HALF: constexpr
+) -> None:
     """`targets` are dk, dv and their number of heads."""
-    own_keys, own_values, others = rings
+    own_keys, own_values, others, statistics = rings
     STEP: constexpr = statistics.shape[1]
     SCORES: constexpr = product_layout(STEP)
     COLUMNS: constexpr = gl.SliceLayout(0, SCORES)
@@ -62,7 +76,7 @@ def _differentiate(
     for step in range(uniform(group) * steps):
         pieces = acquire(others, step)
         queries, grads = pieces[1:], pieces[:1]
-        stage = stage_of(others, step)[0]
+        stage = stage_of(others, step)
         # Opaque, or the products' descriptors would be hoisted into registers, of which none is spare.
         pending_scores = start_dots(pieces_of(own_keys, opaque(HALF)), queries)
         pending_products = start_dots(pieces_of(own_values, opaque(HALF)), grads)
@@ -84,28 +98,36 @@ def _differentiate(
     store_tile(dv, heads, place.head, place.k_start, first, value_totals, 1.0, values)
 
 
-@gluon.jit(do_not_specialize=GRID_ARGUMENTS)
+@gluon.jit
 def differentiate_keys(
-    q_offsets: tensor, k_offsets: tensor, batch: tensor, total_q: tensor, total_k: tensor,
-    causal: tensor, together: tensor, group: tensor,
-    q: tensor_descriptor, q_tail: tensor_descriptor, k: tensor_descriptor, k_tail: tensor_descriptor,
-    v: tensor_descriptor, grad: tensor_descriptor, scale: tensor, statistics: tensor_descriptor, dk: tensor, dv: tensor,
-) -> None:  # fmt: skip
+    tiling: Tiling,
+    q: gl.tuple,
+    k: gl.tuple,
+    v: gl.tuple,
+    grad: gl.tuple,
+    scale: tensor,
+    statistics: tensor_descriptor,
+    dk: tensor,
+    dv: tensor,
+) -> None:
     STEP: constexpr = statistics.block_type.shape[0]
     STAGES: constexpr = 3 if STEP == 64 else 6
-    grid = Grid(q_offsets, k_offsets, batch, total_q, total_k, causal, together, group)
-    place = locate(grid, OWN, True)
+    place = locate(tiling, OWN, True)
     if place.first + OWN > 0:
-        descriptors = (sources(k, k_tail), (v,), (grad,) + sources(q, q_tail), statistics)
-        rings = (new_ring(descriptors[0], 2), new_ring(descriptors[1], 2), new_ring(descriptors[2], STAGES))
-        pairs = gl.allocate_shared_memory(gl.float32, [2 * STAGES, STEP], STATISTICS)
+        sources = Sources(k, v, grad + q, statistics)
+        rings = Rings(
+            new_tiles(k, READERS),
+            new_tiles(v, READERS),
+            new_tiles(sources.steps, STAGES),
+            gl.allocate_shared_memory(gl.float32, [2 * STAGES, STEP], STATISTICS),
+        )
         fence_async_shared()
-        targets = (dk, dv, count_heads(grid))
+        targets = (dk, dv, count_heads(tiling))
         gl.warp_specialize(
             [
-                (_load, (rings, descriptors, pairs, grid, place)),
-                (_differentiate, (rings, pairs, place, group, scale, targets, 0)),
-                (_differentiate, (rings, pairs, place, group, scale, targets, 1)),
+                (_load, (rings, sources, tiling, place)),
+                (_differentiate, (rings, place, tiling.group, scale, targets, 0)),
+                (_differentiate, (rings, place, tiling.group, scale, targets, 1)),
             ],
             [4, 4],
             [240, 240],

@@ -5,9 +5,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from ...shared.sequences import Place
-from ..compat import sync_warps
-from .rings import LEAD, ROWS
+from ..._runtime.gluon import sync_warps
+from ..sequences import Place
+from .protocol import LEAD, ROWS
 
 
 @gluon.constexpr_function
@@ -72,9 +72,15 @@ def hide_unseen(x: tensor, place: Place, first_query: tensor, first_key: tensor,
 
 @gluon.jit
 def store_tile(
-    target: tensor, heads: tensor, head: tensor, start: tensor, first: tensor,
-    totals: gl.tuple, factor: tensor, spent: gl.tuple,
-) -> None:  # fmt: skip
+    target: tensor,
+    heads: tensor,
+    head: tensor,
+    start: tensor,
+    first: tensor,
+    totals: gl.tuple,
+    factor: tensor,
+    spent: gl.tuple,
+) -> None:
     """Into a contiguous [tokens, heads, channels], in whole lines by way of a tile that is no longer needed."""
     DIM: constexpr = LEAD + (totals[1].shape[1] if len(totals) == 2 else 0)
     LINES: constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])

@@ -1,13 +1,14 @@
 """The gradient of a tile of queries, which meets its keys from the diagonal backwards."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
-from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor
 
-from ...shared.sequences import GRID_ARGUMENTS, LOG2E, Grid, Place, count_heads, count_statistics, keys_seen, locate
-from ..ptx import uniform
+from ..._runtime.ptx import uniform
+from ..sequences import LOG2E, Place, Tiling, count_heads, count_statistics, keys_seen, locate
 from .products import (
     as_operand,
     finish_sums,
@@ -18,23 +19,30 @@ from .products import (
     store_tile,
     zeros_like_pieces,
 )
-from .rings import OWN, ROWS, acquire, fill, fill_own, new_ring, release, sources
+from .protocol import OWN, READERS, ROWS, Tiles, acquire, fill, fill_own, new_tiles, release
+
+
+class Rings(NamedTuple):
+    q: Tiles
+    grad: Tiles
+    k: Tiles
+    v: Tiles
 
 
 @gluon.jit
-def _load(rings: gl.tuple, descriptors: gl.tuple, place: Place, kv_head: tensor) -> None:
-    STEP: constexpr = rings[2].pieces[0].shape[1]
-    for i in gl.static_range(2):
-        fill_own(rings[i], descriptors[i], place.head, place.q_start, place.first)
+def _load(rings: Rings, q: gl.tuple, k: gl.tuple, v: gl.tuple, grad: gl.tuple, place: Place, kv_head: tensor) -> None:
+    STEP: constexpr = rings.k.pieces[0].shape[1]
+    fill_own(rings.q, q, place.head, place.q_start, place.first)
+    fill_own(rings.grad, grad, place.head, place.q_start, place.first)
     seen = keys_seen(place, OWN)
     for step in range(gl.cdiv(seen, STEP)):
-        for i in gl.static_range(2, 4):
-            fill(rings[i], descriptors[i], step, kv_head, place.k_start, seen - (step + 1) * STEP)
+        fill(rings.k, k, step, kv_head, place.k_start, seen - (step + 1) * STEP)
+        fill(rings.v, v, step, kv_head, place.k_start, seen - (step + 1) * STEP)
 
 
 @gluon.jit
 def _differentiate(
-    rings: gl.tuple, place: Place, scale: tensor, statistics: gl.tuple, dq: gl.tuple, HALF: constexpr
+    rings: Rings, place: Place, scale: tensor, statistics: gl.tuple, dq: gl.tuple, HALF: constexpr
 ) -> None:
     """`statistics` point at this sequence and head; `dq` is a pointer and its number of heads."""
     own_queries, own_grads, keys, values = rings
@@ -61,28 +69,28 @@ def _differentiate(
     store_tile(dq[0], dq[1], place.head, place.q_start, first, totals, scale, queries)
 
 
-@gluon.jit(do_not_specialize=GRID_ARGUMENTS)
+@gluon.jit
 def differentiate_queries(
-    q_offsets: tensor, k_offsets: tensor, batch: tensor, total_q: tensor, total_k: tensor,
-    causal: tensor, together: tensor, group: tensor,
-    q: tensor_descriptor, q_tail: tensor_descriptor, k: tensor_descriptor, k_tail: tensor_descriptor,
-    v: tensor_descriptor, grad: tensor_descriptor, scale: tensor, statistics: tensor, dq: tensor,
-) -> None:  # fmt: skip
-    grid = Grid(q_offsets, k_offsets, batch, total_q, total_k, causal, together, group)
-    place = locate(grid, OWN, False)
+    tiling: Tiling,
+    q: gl.tuple,
+    k: gl.tuple,
+    v: gl.tuple,
+    grad: gl.tuple,
+    scale: tensor,
+    statistics: tensor,
+    dq: tensor,
+) -> None:
+    STAGES: constexpr = 2 if len(k) == 1 else 3
+    place = locate(tiling, OWN, False)
     if place.first + OWN > 0:
-        descriptors = (sources(q, q_tail), (grad,), sources(k, k_tail), (v,))
         # Keys stay for a product longer than values do.
-        rings = (
-            new_ring(descriptors[0], 2), new_ring(descriptors[1], 2),
-            new_ring(descriptors[2], 3 if k_tail is None else 4), new_ring(descriptors[3], 2 if k_tail is None else 3),
-        )  # fmt: skip
+        rings = Rings(new_tiles(q, READERS), new_tiles(grad, READERS), new_tiles(k, STAGES + 1), new_tiles(v, STAGES))
         fence_async_shared()
-        logs = statistics + 2 * place.head.to(gl.int64) * count_statistics(grid) + place.statistics
-        both, target = (logs, logs + count_statistics(grid)), (dq, count_heads(grid))
+        logs = statistics + 2 * place.head.to(gl.int64) * count_statistics(tiling) + place.statistics
+        both, target = (logs, logs + count_statistics(tiling)), (dq, count_heads(tiling))
         gl.warp_specialize(
             [
-                (_load, (rings, descriptors, place, place.head // group)),
+                (_load, (rings, q, k, v, grad, place, place.head // tiling.group)),
                 (_differentiate, (rings, place, scale, both, target, 0)),
                 (_differentiate, (rings, place, scale, both, target, 1)),
             ],

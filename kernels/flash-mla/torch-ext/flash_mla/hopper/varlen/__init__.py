@@ -1,1 +1,0 @@
-"""Variable-length attention in Gluon. In each program one warpgroup feeds two others by TMA; see `rings`."""

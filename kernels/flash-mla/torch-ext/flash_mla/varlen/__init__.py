@@ -1,0 +1,1 @@
+"""Ordinary attention, with separate values, over sequences that are laid end to end."""

@@ -1,0 +1,56 @@
+"""How variable-length attention's calls are routed and planned."""
+
+import numpy
+import pytest
+import torch
+
+from dropin.paths import taking
+from dropin.problem import judge, make_problem
+from dropin.suites.flash_mla.varlen import Varlen
+
+from ..harness.targets import TARGETS
+from ..test_parity import assert_same_bits
+
+PACKINGS = {"": "SEPARATE", "kvpacked": "KV_PACKED", "qkvpacked": "QKV_PACKED"}
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_batches_of_other_lengths_share_a_plan(mla, device, path, monkeypatch, fresh_plans, packing):
+    operation = getattr(mla.varlen.op, PACKINGS[packing])
+    monkeypatch.setattr(operation, "_trace", lambda _: pytest.fail("the call was traced"))
+    for lengths in ([(5, 5)], [(3, 3), (16, 16), (2, 2)]):
+        problem = make_problem("batches", Varlen(lengths, 2, 2, packing=packing, gradients=False), mla, device)
+        if packing:
+            problem.arguments["head_dim_qk"] = numpy.int64(128)
+        with taking(path):
+            out, lse = problem.call(mla)
+        judge(mla, problem, [out, lse])
+        assert lse.stride() == (1, len(out))
+    assert [len(runs) for runs in operation._runs.values()] == [1]
+
+
+def test_saved_tensors_may_come_back_with_other_strides(mla, device, path):
+    problem = make_problem("offloaded", Varlen([(5, 7)], heads=2), mla, device)
+    with taking(path):
+        expected = problem.call(mla)
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.contiguous(), lambda x: x):
+            assert_same_bits(problem.call(mla), expected)
+
+
+@pytest.mark.parametrize(
+    ("case", "spoil", "reason"),
+    [
+        (Varlen([(2, 2)], dims=(64, 128)), None, "q and v have 64 and 128 channels"),
+        (Varlen([(2, 0)]), None, "k has no tokens"),
+        (Varlen([(2, 2)], strides="unaligned"), None, "q, with strides (402, 134, 1), has rows that are not aligned"),
+        (Varlen([(2, 2)]), lambda v: v[:1].expand_as(v), "v is broadcast, with strides (0, 128, 1)"),
+    ],
+)
+def test_hopper_says_why_it_declines(mla, device, monkeypatch, fresh_plans, case, spoil, reason):
+    problem = make_problem("declined", case, mla, device)
+    if spoil:
+        problem.arguments["v"] = spoil(problem.arguments["v"])
+    monkeypatch.setattr(mla._runtime.device, "describe_device", lambda _: mla._runtime.Device(*TARGETS["sm_90"]))
+    with taking("hopper"):
+        [choice] = mla.explain(problem.forward(mla))
+    assert choice.path == "portable" and choice.declined["hopper"].startswith(reason)
