@@ -52,6 +52,8 @@ PARITY = {
     **on_both("rising", scores="rising", lengths=(700,)),
     "lean-d64-int64-fp32-out": lean(head_size=64, index_dtype=torch.int64, out_dtype=FP32),
     "lean-strided-pages": lean(layout="strided", page_size=16),
+    "lean-by-head": lean(layout="by-head"),
+    "lean-one-split-one-kv-head": lean(lengths=(300,), heads=1, kv_heads=1, splits=1, layout="strided"),
     "lean-sharp": lean(scores="sharp"),
     "lean-zero-scale": lean(scale=0.0),
     "lean-negative-scale": lean(scale=-0.1),
@@ -141,6 +143,11 @@ PROBED = {
     "probe-merge": Merge(3, 3, 4, 128),
 }
 
+UNPROBED = dict.fromkeys(
+    ("_lean_decode_launch_params", "lean_capture_policy", "lean_decode_seqlen_gate"), "takes no tensor"
+)
+CONTIGUOUS_ONLY = ()
+
 # These cases' scratch has room to spare. test_bad_input.py gives them too little.
 _SPARE = "kv_indices:0 num_kv_splits:0 attn_logits:0 attn_lse:0 attn_lse:1 attn_lse:2 attn_lse:rank"
 ACCEPTED = {
@@ -153,8 +160,30 @@ BATCHED = {
     "lean": lambda batch: lean(lengths=(2,) * batch),
     "split": lambda batch: split(lengths=(2,) * batch),
     "simple": lambda batch: simple(lengths=(2,) * batch),
+    "invariant": lambda batch: Attention("invariant", (2,) * batch),
     "merge": lambda batch: Merge(2, batch, 4, 128),
 }
+
+
+def growing(route, **options):
+    return lambda length: Attention(route, (length, 3), **{"heads": 4, "head_size": 64} | options)
+
+
+GROWING = {
+    **{route: growing(route) for route in ("lean", "split", "grouped", "normal", "simple", "invariant")},
+    **{f"{route}-by-head": growing(route, layout="by-head") for route in ("lean", "split", "simple")},
+    "simple-e4m3-by-head": growing("simple", kv_dtype=E4M3, layout="by-head"),
+    "simple-mla": growing("simple", kv_heads=1, value_size=32, layout="mla"),
+    "lean-bias": lambda length: growing("lean", bias_reach=length)(length),
+    "invariant-bias": lambda length: growing("invariant", bias_reach=length)(length),
+    # A server's batch changes too, as requests come and go.
+    "lean-batch": lambda length: lean(lengths=(1,) * (length - 999), head_size=64),
+    "split-batch": lambda length: split(lengths=(1,) * (length - 999), head_size=64),
+    "simple-batch": lambda length: simple(lengths=(1,) * (length - 999), head_size=64),
+    "merge-batch": lambda length: Merge(2, length - 999, 4, 64),
+}
+
+SPILL_BUDGETS = {"attend_lean": (38, 51)}
 
 
 def compiled_calls(kernel, path):

@@ -34,7 +34,7 @@ def parameters_of(function):
 
 def algorithms_run(lean, problem, **overrides):
     names = []
-    with watching_launches(lambda function: names.append(function.fn.__name__)):
+    with watching_launches(lambda launch: names.append(launch.name)):
         problem.call(lean, **overrides)
     return [name for name in names if name in ("attend_lean", "attend_split")]
 
@@ -92,14 +92,14 @@ def test_has_mla_with_a_separate_v_buffer(lean, draw, case):
     judge(lean, problem, [out])
 
 
-def test_decode_attention_reads_an_mla_cache_once(lean, draw, monkeypatch):
+def test_decode_attention_reads_an_mla_cache_once(lean, draw):
     problem = draw(cases.simple(lengths=SHORT, **cases.MLA))
     keys, values = problem.arguments["k_cache"], problem.arguments["v_cache"]
-    calls = []
-    monkeypatch.setattr(lean.launch, "lean", lambda call, *_, **__: calls.append(call))
-    for v_cache in (values, values.clone(), keys[..., 64:]):
-        problem.call(lean, v_cache=v_cache)
-    assert [call.values_from_keys for call in calls] == [True, False, False]
+    launches = []
+    with watching_launches(launches.append):
+        for v_cache in (values, values.clone(), keys[..., 64:], values):
+            problem.call(lean, v_cache=v_cache)
+    assert [launch.arguments["FORM"].lead_is_value for launch in launches[::2]] == [True, False, False, True]
 
 
 def test_decode_attention_defaults(lean, draw):

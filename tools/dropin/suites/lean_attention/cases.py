@@ -165,4 +165,5 @@ class Merge:
         outputs = outputs.unflatten(0, states[:2]).masked_fill_(empty[..., None], torch.nan)
         lses = (torch.randn(states) * 2 + torch.randn(states[1:]) * 100).masked_fill_(empty, -torch.inf)
         tolerances: dict[str, Tolerance | None] = {"out": output_tolerance(self.dtype), "lse": LSE_TOLERANCE}
-        return Problem("merge_attention_states", {"outputs": outputs, "lses": lses}, tolerances, self.dtype, fast=False)
+        arguments = {"outputs": outputs, "lses": lses}
+        return Problem("merge_attention_states", arguments, tolerances, self.dtype, pathless=True)

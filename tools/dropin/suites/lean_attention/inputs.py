@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ...parity import bits
 
-# "interleaved" keeps each slot's keys and values side by side in one pool; "mla" makes the values a view of the keys.
-Layout = Literal["contiguous", "strided", "unaligned", "interleaved", "mla"]
+# "interleaved" keeps each slot's keys and values side by side in one pool; "mla" makes the values a view of the keys;
+# "by-head" keeps each head's slots together, as a cache that grows by `torch.cat` does.
+Layout = Literal["contiguous", "strided", "unaligned", "interleaved", "mla", "by-head"]
 
 # Elements after each row. Sixteen keep even FP8 rows aligned to 16 bytes.
 _MARGINS = {"strided": 16, "unaligned": 3}
@@ -42,6 +43,9 @@ def make_pools(
 ) -> tuple[Tensor, Tensor]:
     if layout == "interleaved":
         keys, values = nans(slots, kv_heads, key_size + value_size, dtype=dtype).split([key_size, value_size], 2)
+        return keys, values
+    if layout == "by-head":
+        keys, values = (nans(kv_heads, slots, size, dtype=dtype).transpose(0, 1) for size in (key_size, value_size))
         return keys, values
     keys = nan_rows(slots, kv_heads, key_size, dtype, layout)
     return keys, keys[..., :value_size] if layout == "mla" else nan_rows(slots, kv_heads, value_size, dtype, layout)

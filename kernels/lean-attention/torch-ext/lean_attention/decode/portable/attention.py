@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..shared.arguments import Inputs, Strided
-from ..shared.results import rows_of
-from ..shared.schedule import TILE_HEADS, heads_of
-from ..shared.scores import LOG2E, finite_shift, heat_of, scores_of
+from ..._runtime import Strided, address
+from ..arguments import Inputs
+from ..schedule import TILE_HEADS, heads_of
+from ..scores import LOG2E, finite_shift, heat_of, scores_of
 
 
 class Form(NamedTuple):
@@ -55,10 +55,18 @@ def _as_query_type(x: tl.tensor, q: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def attend(
-    inputs: Inputs, aux: Strided, aux_length: tl.tensor, tile: tl.tensor, request: tl.tensor,
-    begin: tl.tensor, length: tl.tensor, first: tl.tensor, last: tl.tensor,
-    SCORE_MOD: tl.constexpr, FORM: tl.constexpr,
-) -> Any:  # fmt: skip
+    inputs: Inputs,
+    aux: Strided,
+    aux_length: tl.tensor,
+    tile: tl.tensor,
+    request: tl.tensor,
+    begin: tl.tensor,
+    length: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    SCORE_MOD: tl.constexpr,
+    FORM: tl.constexpr,
+) -> Any:
     """The normalised output [16, channels] and log-sum-exp [16, 1] over tokens `first` to `last`."""
     LEAD: tl.constexpr = FORM.lead_channels
     REST: tl.constexpr = FORM.rest_channels
@@ -66,9 +74,9 @@ def attend(
     kv_head, first_head, heads = heads_of(tile, inputs.group)
     row = tl.arange(0, TILE_HEADS)[:, None]
     head, real = first_head + row, row < heads
-    q = _read(rows_of(inputs.q, request, head), real, 0, LEAD, FORM.dim)
+    q = _read(address(inputs.q, (request, head)), real, 0, LEAD, FORM.dim)
     if REST > 0:
-        q_rest = _read(rows_of(inputs.q, request, head), real, LEAD, REST, FORM.dim)
+        q_rest = _read(address(inputs.q, (request, head)), real, LEAD, REST, FORM.dim)
     heat = heat_of(inputs, length)
 
     top = tl.full((TILE_HEADS, 1), float("-inf"), tl.float32)
@@ -78,7 +86,7 @@ def attend(
         token = start + tl.arange(0, FORM.tokens)
         valid = token < last
         slot = tl.load(inputs.indices + begin + token, valid, 0)[:, None]
-        keys = rows_of(inputs.k, slot, kv_head)
+        keys = address(inputs.k, (slot, kv_head))
         k = _as_query_type(_read(keys, valid[:, None], 0, LEAD, FORM.dim), q, FORM)
         products = tl.dot(q, tl.trans(k), input_precision="ieee")
         if REST > 0:
@@ -86,10 +94,10 @@ def attend(
             products = tl.dot(q_rest, tl.trans(k_rest), products, input_precision="ieee")
         scores = scores_of(inputs, products, heat, FORM.has_cap)
         if SCORE_MOD is not None:
+            kv_pos, q_idx, mask = token[None, :], request.to(tl.int64), real & valid[None, :]
             scores = SCORE_MOD(
-                scores, length - 1, token[None, :], request.to(tl.int64), head, real & valid[None, :],
-                aux.data, aux.row_stride, aux.head_stride, aux_length,
-            )  # fmt: skip
+                scores, length - 1, kv_pos, q_idx, head, mask, aux.data, aux.strides[0], aux.strides[1], aux_length
+            )
         scores = tl.where(valid[None, :], scores, float("-inf"))
 
         new_top = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
@@ -100,7 +108,7 @@ def attend(
         if FORM.lead_is_value:
             v = k
         else:
-            v = _read(rows_of(inputs.v, slot, kv_head), valid[:, None], 0, CHANNELS, FORM.value_dim)
+            v = _read(address(inputs.v, (slot, kv_head)), valid[:, None], 0, CHANNELS, FORM.value_dim)
             v = _as_query_type(v, q, FORM)
         out = tl.dot(weights.to(q.dtype), v, out * decay, input_precision="ieee")
     total = tl.where(total == 0.0, 1.0, total)

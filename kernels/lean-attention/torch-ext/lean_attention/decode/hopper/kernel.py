@@ -12,10 +12,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
-from ..shared.arguments import Inputs, Outputs, Partials
-from ..shared.results import forget_record, store_segment
-from ..shared.schedule import Schedule, Segment, first_segment, heads_of, is_live, next_segment, tokens_of
-from ..shared.scores import LOG2E, finite_shift, heat_of, scores_of
+from ..._runtime.ptx import uniform
+from ..arguments import Inputs, Outputs, Partials
+from ..results import forget_record, store_segment
+from ..schedule import Schedule, Segment, Work, first_segment, heads_of, is_live, next_segment, tokens_of
+from ..scores import LOG2E, finite_shift, heat_of, scores_of
 from .operands import (
     count_along,
     in_channel_order,
@@ -92,17 +93,12 @@ def _load_queries(inputs: Inputs, step: Step, FORM: constexpr) -> tensor:
 
 
 @gluon.jit
-def _uniform(x: tensor) -> tensor:
-    """Show ptxas that all lanes agree on x, so that the walk through the steps can use uniform registers."""
-    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [x], gl.int32, False, 1)
-
-
-@gluon.jit
 def _uniform_segment(segment: Segment) -> Segment:
+    """So that the walk through the steps can use uniform registers."""
     tile, request, begin, length, anchor = segment
-    high, low = _uniform((anchor >> 32).to(gl.int32)), _uniform(anchor.to(gl.int32))
+    high, low = uniform((anchor >> 32).to(gl.int32)), uniform(anchor.to(gl.int32))
     anchor = high.to(gl.int64) << 32 | low.to(gl.uint32).to(gl.int64)
-    return Segment(_uniform(tile), _uniform(request), _uniform(begin), _uniform(length), anchor)
+    return Segment(uniform(tile), uniform(request), uniform(begin), uniform(length), anchor)
 
 
 @gluon.jit
@@ -129,11 +125,8 @@ def _combine_warps(out: tensor, top: tensor, total: tensor) -> Any:
     return gl.where(total == 0.0, 0.0, out / total), (gl.max(top, 0) + gl.log2(total * 2.0**-WEIGHT_SHIFT)) / LOG2E
 
 
-@gluon.jit(do_not_specialize=["batch", "tiles", "per_tile"])
-def attend_lean(
-    inputs: Inputs, outputs: Outputs, partials: Partials, batch: tensor, tiles: tensor, per_tile: tensor,
-    FORM: constexpr,
-) -> None:  # fmt: skip
+@gluon.jit(do_not_specialize=["work"])
+def attend_lean(inputs: Inputs, outputs: Outputs, partials: Partials, work: Work, FORM: constexpr) -> None:
     WARPS: constexpr = gl.num_warps()
     STEP: constexpr = WARPS * FORM.tokens
     PRODUCTS: constexpr = product_layout(WARPS)
@@ -151,7 +144,7 @@ def attend_lean(
     gl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], gl.int32, False, 1)
     forget_record(partials)
     lanes = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
-    schedule, segment = first_segment(inputs.indptr, batch, tiles, per_tile, lanes)
+    schedule, segment = first_segment(inputs.indptr, work, lanes)
     segment = _uniform_segment(segment)
     step = _first_step(schedule, segment, inputs.group)
     slots = _read_slots(inputs, step, FORM)

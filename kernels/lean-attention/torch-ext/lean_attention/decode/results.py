@@ -3,26 +3,28 @@
 import triton
 import triton.language as tl
 
-from .arguments import Outputs, Partials, Strided
+from .._runtime import address
+from .arguments import Outputs, Partials
 from .schedule import TILE_HEADS, Schedule, Segment, heads_of, tokens_of
 from .scores import finite_shift
 
 
 @triton.jit
-def rows_of(tensor: Strided, row: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return tensor.data + row.to(tl.int64) * tensor.row_stride + head.to(tl.int64) * tensor.head_stride
-
-
-@triton.jit
 def store_output(
-    outputs: Outputs, request: tl.tensor, head: tl.tensor, real: tl.tensor, channel: tl.tensor,
-    out: tl.tensor, log: tl.tensor, VALUE_DIM: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    outputs: Outputs,
+    request: tl.tensor,
+    head: tl.tensor,
+    real: tl.tensor,
+    channel: tl.tensor,
+    out: tl.tensor,
+    log: tl.tensor,
+    VALUE_DIM: tl.constexpr,
+) -> tl.tensor:
     """Apply the sink and the value scale; return the log-sum-exp to report."""
     sink = tl.load(outputs.sinks + head, real & (outputs.has_sinks != 0), float("-inf")).to(tl.float32)
     # Without keys or a sink this is exp(-inf - 0): nothing is taken from an output of zeros.
     factor = outputs.v_scale / (1.0 + tl.exp(sink - finite_shift(log)))
-    tl.store(rows_of(outputs.out, request, head) + channel, out * factor, real & (channel < VALUE_DIM))
+    tl.store(address(outputs.out, (request, head)) + channel, out * factor, real & (channel < VALUE_DIM))
     larger, smaller = tl.where(sink > log, sink, log), tl.minimum(sink, log)
     with_sink = larger + tl.log(1.0 + tl.exp(smaller - tl.where(tl.abs(larger) == float("inf"), 0.0, larger)))
     return tl.where(outputs.lse_counts_sink != 0, with_sink, log)
@@ -35,9 +37,17 @@ def forget_record(partials: Partials) -> None:
 
 @triton.jit
 def store_segment(
-    outputs: Outputs, partials: Partials, schedule: Schedule, segment: Segment, group: tl.tensor,
-    row: tl.tensor, channel: tl.tensor, out: tl.tensor, log: tl.tensor, VALUE_DIM: tl.constexpr,
-) -> None:  # fmt: skip
+    outputs: Outputs,
+    partials: Partials,
+    schedule: Schedule,
+    segment: Segment,
+    group: tl.tensor,
+    row: tl.tensor,
+    channel: tl.tensor,
+    out: tl.tensor,
+    log: tl.tensor,
+    VALUE_DIM: tl.constexpr,
+) -> None:
     """`row` numbers the tile's heads."""
     _, first_head, heads = heads_of(segment.tile, group)
     head, real = first_head + row, row < heads
@@ -51,11 +61,11 @@ def store_segment(
         if rest == 0:
             log = store_output(outputs, segment.request, head, real, channel, out, log, VALUE_DIM)
         else:
-            tl.store(rows_of(outputs.logits, segment.request, head) + channel, out, inside)
+            tl.store(address(outputs.logits, (segment.request, head)) + channel, out, inside)
             tl.store(partials.records + own, segment.request)
             tl.store(partials.records + own + 1, segment.tile)
             tl.store(partials.records + own + 2, ((rest - 1) // schedule.share + 1).to(tl.int32))
-        logs = rows_of(outputs.lse, segment.request, head)
+        logs = address(outputs.lse, (segment.request, head))
         for first in range(0, outputs.splits, channel.shape[1]):
             split = first + channel
             entries = tl.where(split == 0, log, float("-inf"))

@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
-from ..shared.arguments import Strided
+from ..._runtime import Strided
 
 
 @gluon.constexpr_function
@@ -50,9 +50,9 @@ def count_along(AXIS: constexpr, SIZE: constexpr, LAYOUT: constexpr) -> tensor:
 @gluon.jit
 def load_rows(source: Strided, row: tensor, head: tensor, LAYOUT: constexpr, WORDS: constexpr) -> tensor:
     """Rows as 32-bit words: LLVM would give narrower values a register each while they wait in a loop."""
-    start = (source.data + head.to(gl.int64) * source.head_stride).to(gl.pointer_type(gl.int32))
+    start = (source.data + head.to(gl.int64) * source.strides[1]).to(gl.pointer_type(gl.int32))
     start = (start + count_along(2, WORDS, LAYOUT)).to(source.data.dtype)
-    pointers = (start + row.to(gl.int64) * source.row_stride).to(gl.pointer_type(gl.int32))
+    pointers = (start + row.to(gl.int64) * source.strides[0]).to(gl.pointer_type(gl.int32))
     return gl.load(gl.max_contiguous(gl.multiple_of(pointers, [16, 16, 16]), [1, 1, WORDS]))
 
 

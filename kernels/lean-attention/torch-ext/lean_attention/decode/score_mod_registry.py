@@ -1,8 +1,10 @@
-"""Keys for `score_mod` functions, since a function cannot be an argument of a registered op."""
+"""Keys for `score_mod` functions, since a function can be an argument of neither a plan nor a registered op."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from triton.runtime import KernelInterface
 
 # Holding each function keeps its id, and so its key, from being reused.
@@ -11,7 +13,19 @@ _FUNCTIONS: dict[str, Any] = {"": None}
 _wrapped_key = ""
 
 
-def register(score_mod: Any) -> str:
+def key_and_aux(score_mod: Any, aux_tensors: Sequence[Tensor] | None) -> tuple[str, Tensor | None]:
+    """The function's key and the one tensor that it reads. Without a function the key is empty."""
+    if score_mod is None:
+        return "", None
+    key = _register(score_mod)
+    if not isinstance(aux_tensors, (list, tuple)):
+        raise TypeError(f"score_mod needs aux_tensors to be a list of one tensor, got {type(aux_tensors).__name__}")
+    if len(aux_tensors) != 1:
+        raise ValueError(f"score_mod needs aux_tensors to hold exactly one tensor, got {len(aux_tensors)}")
+    return key, aux_tensors[0]
+
+
+def _register(score_mod: Any) -> str:
     if not torch.compiler.is_dynamo_compiling():
         return _add(score_mod)
     # Traced code in torch 2.11 can neither take a Triton function's id nor pass it to an untraced helper.
@@ -23,7 +37,7 @@ def register(score_mod: Any) -> str:
 
 
 def find(key: str) -> Any:
-    """The function that `register` gave this key, or None for the empty key."""
+    """The function with this key, or None for the empty key."""
     return _FUNCTIONS[key]
 
 

@@ -29,6 +29,14 @@ def divide_programs(programs: int, tiles: int) -> tuple[int, int]:
     return (per_tile * tiles, per_tile) if 10 * per_tile * tiles >= 9 * programs else (programs, 1)
 
 
+class Work(NamedTuple):
+    """What the host knows of a schedule."""
+
+    batch: Any
+    tiles: Any
+    per_tile: Any  # see `divide_programs`
+
+
 class Schedule(NamedTuple):
     indptr: Any
     batch: Any
@@ -61,8 +69,9 @@ def next_segment(schedule: Schedule, segment: Segment) -> Segment:
 
 
 @triton.jit
-def first_segment(indptr: tl.tensor, batch: tl.tensor, tiles: tl.tensor, per_tile: tl.tensor, lanes: tl.tensor) -> Any:
+def first_segment(indptr: tl.tensor, work: Work, lanes: tl.tensor) -> Any:
     """The schedule, and this program's first segment. `lanes` counts from 0 to any power of two."""
+    batch, tiles, per_tile = work
     origin = tl.load(indptr)
     cells = (tl.load(indptr + batch) - origin).to(tl.int64) + batch.to(tl.int64) * REQUEST_CELLS
     span = tl.maximum((cells + per_tile - 1) // per_tile, MIN_SHARE) * per_tile

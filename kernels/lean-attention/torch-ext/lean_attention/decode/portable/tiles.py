@@ -2,45 +2,43 @@
 
 from typing import NamedTuple
 
-from triton import next_power_of_2
-
-from .._runtime import Device
+from ..._runtime import Device, Options, next_power_of_2
+from ..arguments import channels_for
 from ..call import Call
 from .attention import Form
 
 
 class Tiles(NamedTuple):
     form: Form
-    options: dict[str, int]  # of the launch
-
-
-def channels_for(dim: int) -> int:
-    return 1 << (max(dim, 16) - 1).bit_length()
-
-
-def nvidia_arch(device: Device) -> int:
-    """Such as 90, or 0 on other GPUs and in the interpreter."""
-    return int(device.arch.removeprefix("sm_")) if device.backend == "cuda" else 0
+    options: Options
 
 
 def _fit(call: Call, device: Device, step_bytes: int, warps: int, stages: int) -> Tiles:
     """Steps of 16 to 128 tokens whose keys and values take at most `step_bytes`, if 16 do."""
-    dim, value_dim = call.q.shape[2], call.out.shape[2]
+    dim, value_dim = call.operands.q.shape[2], call.out.shape[2]
     lead, rest = channels_for(dim), 0
     if lead > 16 and dim - lead // 2 <= lead // 4:
         lead, rest = lead // 2, channels_for(dim - lead // 2)
     value_channels = channels_for(value_dim)
     lead_is_value = call.values_from_keys and lead == value_channels
 
-    token_bytes = (lead + rest + (0 if lead_is_value else value_channels)) * call.q.element_size()
+    token_bytes = (lead + rest + (0 if lead_is_value else value_channels)) * call.operands.q.element_size()
     tokens = min(max(next_power_of_2(step_bytes // token_bytes + 1) // 2, 16), 128)
     form = Form(
-        dim, value_dim, lead, rest, value_channels, tokens,
-        call.kv_format, nvidia_arch(device) >= 89, lead_is_value, call.logit_cap > 0,
-    )  # fmt: skip
+        dim=dim,
+        value_dim=value_dim,
+        lead_channels=lead,
+        rest_channels=rest,
+        value_channels=value_channels,
+        tokens=tokens,
+        kv_format=call.operands.kv_format,
+        converts_fp8=device.capability >= 89,
+        lead_is_value=lead_is_value,
+        has_cap=call.operands.logit_cap > 0,
+    )
     # Slots are loaded before keys, so it takes five stages to have two steps in shared memory.
     has_room = device.backend == "cuda" and 3 * tokens * token_bytes <= device.shared_memory
-    return Tiles(form, {"num_warps": warps, "num_stages": stages if has_room else 1, "enable_fp_fusion": True})
+    return Tiles(form, Options(warps, stages if has_room else 1))
 
 
 def lean_tiles(call: Call, device: Device) -> Tiles:
@@ -48,13 +46,13 @@ def lean_tiles(call: Call, device: Device) -> Tiles:
     return _fit(call, device, device.shared_memory // 3, warps=8 if device.backend == "cuda" else 4, stages=5)
 
 
-def split_tiles(call: Call, device: Device, splits: int) -> Tiles:
+def split_tiles(call: Call, device: Device) -> Tiles:
     """The number of splits changes how programs are pipelined, but not their arithmetic."""
-    is_narrow = call.q.element_size() == 2 and max(call.q.shape[2], call.out.shape[2]) <= 128
-    if device.backend != "cuda" or call.kv_format or not is_narrow:
+    is_narrow = call.operands.q.element_size() == 2 and max(call.operands.q.shape[2], call.out.shape[2]) <= 128
+    if device.backend != "cuda" or call.operands.kv_format or not is_narrow:
         return _fit(call, device, device.shared_memory // 6, warps=4, stages=5)
     # Every warp repeats a chunk's set-up, and many small programs hide each other's first loads.
     # Many splits mean short chunks, which gain more from that than from a deeper pipeline.
-    stages, registers = (3, 128) if splits <= 16 else (2, 96)
+    stages, registers = (3, 128) if call.attn_logits.shape[2] <= 16 else (2, 96)
     form, options = _fit(call, device, 16 << 10, warps=2, stages=stages)
-    return Tiles(form, {**options, "maxnreg": registers})
+    return Tiles(form, options._replace(registers=registers))

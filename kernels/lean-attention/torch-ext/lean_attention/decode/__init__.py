@@ -1,0 +1,1 @@
+"""Decode attention, by Lean or by split-K."""

@@ -1,0 +1,100 @@
+"""A call as the kernels receive it."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from .._runtime import Strided, cdiv, next_power_of_2
+from .call import Call
+from .schedule import TILE_HEADS, Work, divide_programs
+
+
+class Inputs(NamedTuple):
+    q: Strided
+    k: Strided
+    v: Strided
+    indptr: Any
+    indices: Any
+    group: Any  # query heads for each KV head
+    scale: Any
+    cap: Any
+    temperature: Any  # 1 / log2(xai_temperature_len), or 0
+
+
+class Outputs(NamedTuple):
+    out: Strided
+    logits: Strided  # attn_logits at split 0
+    lse: Strided  # attn_lse, likewise
+    split_stride: Any  # of attn_lse; attn_logits' is Dv times it
+    splits: Any
+    sinks: Any
+    has_sinks: Any  # flags are floats, on which Triton never specialises
+    lse_counts_sink: Any
+    v_scale: Any
+
+
+class Partials(NamedTuple):
+    """Lean's scratch. A program's first record is a request, its second a tile, its third a number of followers."""
+
+    logs: Any
+    records: Any
+    outputs: Any
+
+
+class LeanArguments(NamedTuple):
+    """Those that both paths' kernels take."""
+
+    inputs: Inputs
+    outputs: Outputs
+    partials: Partials
+    work: Work
+
+
+def channels_for(dim: int) -> int:
+    return next_power_of_2(max(dim, 16))
+
+
+def count_tiles(call: Call) -> int:
+    return call.operands.k.shape[1] * cdiv(call.group, TILE_HEADS.value)
+
+
+def inputs_of(call: Call) -> Inputs:
+    given = call.operands
+    return Inputs(
+        q=Strided.of_rows(given.q),
+        k=Strided.of_rows(given.k),
+        v=Strided.of_rows(given.k if call.values_from_keys else given.v),
+        indptr=given.kv_indptr,
+        indices=given.kv_indices,
+        group=call.group,
+        scale=given.scale,
+        cap=given.logit_cap,
+        temperature=1 / math.log2(given.temperature_len) if given.temperature_len > 0 else 0.0,
+    )
+
+
+def outputs_of(call: Call) -> Outputs:
+    logits, sinks = call.attn_logits, call.operands.sinks
+    row_stride, head_stride, split_stride = (stride // call.out.shape[2] for stride in logits.strides[:3])
+    return Outputs(
+        out=Strided.of_rows(call.out),
+        logits=Strided(logits, logits.strides[:2]),
+        lse=Strided(call.attn_lse, (row_stride, head_stride)),
+        split_stride=split_stride,
+        splits=logits.shape[2],
+        # Without sinks another tensor stands in and is never read, so that no new variant is compiled.
+        sinks=call.attn_lse if sinks is None else sinks,
+        has_sinks=float(sinks is not None),
+        lse_counts_sink=float(call.lse_counts_sink),
+        v_scale=call.operands.v_scale,
+    )
+
+
+def lean_arguments(call: Call) -> tuple[LeanArguments, int]:
+    """With the number of programs, which is 0 for an empty output."""
+    logs, records, outputs = call.algorithm
+    batch, tiles = call.out.shape[0], count_tiles(call)
+    programs, per_tile = divide_programs(logs.shape[0], tiles) if batch and tiles else (0, 1)
+    partials, work = Partials(logs, records.view(torch.int32), outputs), Work(batch, tiles, per_tile)
+    return LeanArguments(inputs_of(call), outputs_of(call), partials, work), programs

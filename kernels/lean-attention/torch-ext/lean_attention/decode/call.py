@@ -1,0 +1,97 @@
+"""A call of decode attention: as it is given, and as a path receives it."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from .._runtime import AnyTensor, Operand
+
+if TYPE_CHECKING:
+    from .operands import Operands
+
+
+class Decode(NamedTuple):
+    """The arguments of `decode_attention`."""
+
+    q: AnyTensor
+    k: AnyTensor
+    v: AnyTensor
+    kv_indptr: AnyTensor
+    kv_indices: AnyTensor
+    sm_scale: float | None
+    k_scale: float
+    v_scale: float
+    logit_cap: float
+    sinks: AnyTensor
+    xai_temperature_len: int
+    score_mod_key: str
+    aux: AnyTensor
+
+    batch_invariant: bool
+    out_dtype: torch.dtype | None
+    return_lse: bool
+
+
+class Forward(NamedTuple):
+    """The arguments of SGLang's entry points. They begin as `Decode`'s do."""
+
+    q: AnyTensor
+    k: AnyTensor
+    v: AnyTensor
+    kv_indptr: AnyTensor
+    kv_indices: AnyTensor
+    sm_scale: float
+    k_scale: float
+    v_scale: float
+    logit_cap: float
+    sinks: AnyTensor
+    xai_temperature_len: int
+    score_mod_key: str
+    aux: AnyTensor
+
+    o: AnyTensor
+    attn_logits: AnyTensor
+    attn_lse: AnyTensor
+    num_kv_splits: AnyTensor
+    max_kv_splits: int
+    has_mla: bool
+    page_size: int
+    is_grouped: bool  # a direct call of split-K, whose `sm_scale_withk` is in `k_scale`
+    enable_lean: bool | None
+    lean_Mp: AnyTensor
+    lean_Lp: AnyTensor
+    lean_Op: AnyTensor
+    lean_locks: AnyTensor
+
+
+NO_LEAN = (None, None, None, None, None)  # a `Forward`'s last fields
+
+
+class Lean(NamedTuple):
+    """Its scratch: contiguous float32, with a row for each program."""
+
+    logs: Operand  # [P, 16], the log-sum-exps of the request that a program joined midway
+    records: Operand  # [P, 16], which request it began and did not finish
+    outputs: Operand  # room for [P, 16, Dv], the outputs that go with `logs`
+
+
+class SplitK(NamedTuple):
+    counts: Operand | None  # each request's chunks; None for all that `attn_logits` has room for
+    lse: Operand | None  # contiguous [B, H], for the log-sum-exp over all chunks
+
+
+class Call(NamedTuple):
+    """Checked, and with all of its memory."""
+
+    operands: "Operands"
+    values_from_keys: bool  # then v gives only Dv
+    out: Operand  # [B, H, Dv]
+    attn_logits: Operand  # [>= B, H, splits, Dv]
+    attn_lse: Operand  # addressed at attn_logits' offsets divided by Dv
+    algorithm: Any  # a `Lean` or a `SplitK`
+    lse_counts_sink: bool
+
+    @property
+    def group(self) -> int:
+        """Query heads for each KV head."""
+        return self.operands.q.shape[1] // self.operands.k.shape[1]

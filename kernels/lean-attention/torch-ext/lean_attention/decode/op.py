@@ -1,0 +1,166 @@
+"""Two kinds of call on the same kernels: a `Decode` owns its scratch and result; a `Forward` is given both."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._ops import add_op_namespace_prefix, ops
+from .._runtime import AnyTensor, Operand, Operation, Paths, Plan, check_integer, check_number
+from .buffers import check_buffers, check_lean_scratch
+from .call import NO_LEAN, Call, Decode, Forward, Lean, SplitK
+from .gates import _LEAN_BLOCK_M
+from .operands import OPERANDS_SCHEMA, Operands, check_operands
+
+_PATHS = Paths(__package__, "hopper", "portable")
+
+# Batch invariance forbids choosing this by the batch. With 8 KV heads it gives one request 128 programs.
+_INVARIANT_SPLITS = 16
+
+_BY_TOKEN = ("k", "v", "kv_indices", "aux")
+_BY_REQUEST = ("q", "kv_indptr", "o", "attn_logits", "attn_lse", "num_kv_splits")
+
+
+def _pinned(call: Any) -> Any:
+    """Hold the plan to all that no server changes between steps. One guard then stands for all checks of a size."""
+    pinned = {}
+    for name, x in call._asdict().items():
+        if isinstance(x, Operand) and name in (*_BY_TOKEN, *_BY_REQUEST) and name != "aux":
+            strides = tuple(map(int, x.strides)) if name in _BY_REQUEST else x.strides
+            pinned[name] = x.as_strided((*x.shape[:1], *map(int, x.shape[1:])), strides)
+    return call._replace(**pinned)
+
+
+def _checked_decode(call: Decode) -> Operands:
+    if call.sm_scale is not None:
+        check_number("sm_scale", call.sm_scale)
+    operands = check_operands(call, "k_cache", "v_cache")
+    if call.out_dtype not in (None, call.q.dtype, torch.float32):
+        got = f"{call.out_dtype!r} for {call.q.dtype} queries"
+        raise TypeError(f"out_dtype must be q's dtype or torch.float32, got {got}")
+    return operands
+
+
+def _outputs(q: AnyTensor, v: AnyTensor, dtype: torch.dtype) -> tuple[AnyTensor, AnyTensor]:
+    batch, heads, _ = q.shape
+    return q.new_empty((batch, heads, v.shape[2]), dtype=dtype), q.new_empty((batch, heads), dtype=torch.float32)
+
+
+def _plan_decode(plan: Plan, call: Decode) -> Any:
+    operands = _checked_decode(_pinned(call))
+    q, k, v = operands.q, operands.k, operands.v
+    out, lse = _outputs(q, v, call.out_dtype or q.dtype)
+    batch, heads, value_size = out.shape
+    algorithm: Lean | SplitK
+    if call.batch_invariant:
+        splits, attn_lse = _INVARIANT_SPLITS, lse.new_empty((batch, heads, _INVARIANT_SPLITS))
+        algorithm = SplitK(None, lse)
+    else:
+        splits, attn_lse, rows = 1, lse, (plan.device.multiprocessors, _LEAN_BLOCK_M)
+        algorithm = Lean(lse.new_empty(rows), lse.new_empty(rows), lse.new_empty((*rows, value_size)))
+    attn_logits = lse.new_empty((batch, heads, splits, value_size))
+    from_keys = value_size < k.shape[2] and v.starts_with(k) and v.strides == k.strides
+    _PATHS.build(plan, Call(operands, from_keys, out, attn_logits, attn_lse, algorithm, lse_counts_sink=True))
+    return (out, lse) if call.return_lse else out
+
+
+def _trace_decode(call: Decode) -> Any:
+    operands = _checked_decode(call)
+    out, lse = ops.decode.default(call.out_dtype or call.q.dtype, bool(call.batch_invariant), *operands)
+    return (out, lse) if call.return_lse else out
+
+
+def _checked_forward(call: Forward) -> tuple[Operands, bool, bool]:
+    """The operands, whether Lean runs, and whether values are taken from the keys."""
+    check_number("sm_scale", call.sm_scale)
+    check_integer("page_size", call.page_size, least=1)
+    operands = check_operands(call, "k_buffer", "v_buffer", "sm_scale_withk" if call.is_grouped else "k_scale")
+    check_buffers(call, operands)
+    is_lean = bool(call.enable_lean) and call.lean_locks is not None
+    if is_lean:
+        check_lean_scratch(call, operands)
+    _, kv_heads, key_size = call.k.shape
+    from_keys = bool(call.has_mla and (is_lean or call.is_grouped or call.q.shape[1] != kv_heads))
+    if from_keys and call.v.shape[2] > key_size:
+        got = f"{call.v.shape[2]} and {key_size} channels"
+        raise ValueError(f"has_mla needs v_buffer no wider than k_buffer, got {got}")
+    return operands, is_lean, from_keys
+
+
+def _plan_forward(plan: Plan, call: Forward) -> None:
+    call = _pinned(call)
+    operands, is_lean, from_keys = _checked_forward(call)
+    algorithm = Lean(call.lean_Mp, call.lean_Lp, call.lean_Op) if is_lean else SplitK(call.num_kv_splits, None)
+    attn_logits = call.attn_logits[:, :, : int(call.max_kv_splits)]
+    _PATHS.build(plan, Call(operands, from_keys, call.o, attn_logits, call.attn_lse, algorithm, lse_counts_sink=False))
+
+
+def _trace_forward(call: Forward) -> None:
+    operands, is_lean, from_keys = _checked_forward(call)
+    buffers = call.o, call.attn_logits, call.attn_lse, call.num_kv_splits, call.max_kv_splits, from_keys
+    if is_lean:
+        ops.lean.default(*buffers, call.lean_Mp, call.lean_Lp, call.lean_Op, call.lean_locks, *operands)
+    else:
+        ops.split_k.default(*buffers, *operands)
+
+
+DECODE = Operation(Decode, _plan_decode, _trace_decode, growing=(*_BY_TOKEN, "q", "kv_indptr"))
+_FORWARD = Operation(Forward, _plan_forward, _trace_forward, growing=_BY_TOKEN)
+_SCALED_FORWARD = Operation(Forward, _plan_forward, _trace_forward, growing=(*_BY_TOKEN, *_BY_REQUEST))
+
+
+def forward_for(v_scale: Any) -> Operation:
+    """A plan for one batch size is the quickest to find.
+
+    But each layer of an FP8 cache has scales, and so plans, of its own. Those must serve every batch size, or there
+    would be too many to keep.
+    """
+    return _FORWARD if type(v_scale) is float and v_scale == 1.0 else _SCALED_FORWARD
+
+
+_BUFFERS_SCHEMA = (
+    "Tensor(a!) o, Tensor(b!) attn_logits, Tensor(c!) attn_lse, Tensor num_kv_splits, SymInt max_kv_splits,"
+    " bool values_from_keys"
+)
+torch.library.define(
+    add_op_namespace_prefix("decode"),
+    f"(ScalarType out_dtype, bool batch_invariant, {OPERANDS_SCHEMA}) -> (Tensor, Tensor)",
+)
+torch.library.define(add_op_namespace_prefix("split_k"), f"({_BUFFERS_SCHEMA}, {OPERANDS_SCHEMA}) -> ()")
+torch.library.define(
+    add_op_namespace_prefix("lean"),
+    f"({_BUFFERS_SCHEMA}, Tensor(d!) logs, Tensor(e!) records, Tensor(f!) outputs, Tensor locks, {OPERANDS_SCHEMA})"
+    " -> ()",
+)
+
+
+@torch.library.register_fake(add_op_namespace_prefix("decode"))
+def _fake_decode(out_dtype: torch.dtype, batch_invariant: bool, q: Tensor, k: Tensor, v: Tensor, *_: object) -> Any:
+    return _outputs(q, v, out_dtype)
+
+
+@torch.library.register_fake(add_op_namespace_prefix("split_k"))
+@torch.library.register_fake(add_op_namespace_prefix("lean"))
+def _return_nothing(*_: object) -> None:
+    """Both ops only write to their arguments."""
+
+
+@torch.library.impl(add_op_namespace_prefix("decode"), "default")
+def _decode(out_dtype: torch.dtype, batch_invariant: bool, *operands: Any) -> tuple[Tensor, Tensor]:
+    return DECODE.run(Decode._make((*Operands(*operands).as_given(), batch_invariant, out_dtype, True)))
+
+
+@torch.library.impl(add_op_namespace_prefix("split_k"), "default")
+def _split_k(*arguments: Any) -> None:
+    _run_forward(arguments[:6], NO_LEAN, arguments[6:])
+
+
+@torch.library.impl(add_op_namespace_prefix("lean"), "default")
+def _lean(*arguments: Any) -> None:
+    _run_forward(arguments[:6], (True, *arguments[6:10]), arguments[10:])
+
+
+def _run_forward(buffers: tuple, lean: tuple, operands: tuple) -> None:
+    page_size, is_grouped = 1, True  # so that `values_from_keys` counts as it stands
+    call = Forward._make((*Operands(*operands).as_given(), *buffers, page_size, is_grouped, *lean))
+    forward_for(call.v_scale).run(call)

@@ -1,0 +1,1 @@
+"""Combining attention over disjoint shards of each request's tokens."""

@@ -1,0 +1,1 @@
+"""The only path, in Triton."""

@@ -1,1 +1,0 @@
-"""Triton functions that the portable and the Hopper path both call or launch."""
