@@ -44,6 +44,10 @@ PARITY = {
     "linear-number": Linear(3, 48, 128, alpha="number"),
     "linear-numbers-splits": Linear(3, 48, 1024, alpha="number", quantize_input=True),
     "linear-batch-gradients": Linear(3, 48, 64, alpha="number", differentiated=True, batch=2, gap=16),
+    "linear-fp32": Linear(5, 70, 128, F32, alpha="each"),
+    "linear-fp32-k80": Linear(23, 33, 80, F32, alpha="number", bias=None, gap=3),
+    "linear-fp32-gradients": Linear(3, 48, 64, F32, bias=F32, differentiated=True, batch=2),
+    "linear-fp32-quantized-input": Linear(9, 48, 64, F32, bias=F32, quantize_input=True),
     "linear-gradients": Linear(9, 48, 192, alpha="each", differentiated=True),
     "linear-quantized-input-gradients": Linear(9, 48, 80, quantize_input=True, differentiated=True),
     **{f"quantize-{name}": Quantize((131, 592), layout=layout) for name, layout in LAYOUTS.items()},
@@ -76,6 +80,7 @@ GPU_PARITY = {
     **{f"mm-m{rows}-deep": Product(rows, 1000, 7168) for rows in _ROWS},
     **{f"linear-m{rows}-wide": Linear(rows, 40000, 832, alpha="each") for rows in _ROWS},
     **{f"linear-m{rows}-deep": Linear(rows, 1024, 7168, scales="any") for rows in (3, 200)},
+    "linear-fp32-chunked": Linear(2500, 20000, 128, F32, alpha="each"),
     "linear-fp16-large": Linear(3000, 5120, 1536, F16, bias=F16),
     "mm-odd-columns": Product(300, 50257, 768, F16),
     "mm-k3696": Product(1500, 4096, 3696),
@@ -92,18 +97,20 @@ GPU_PARITY = {
 
 REPLAYED = [
     *("mm-m16-wide", "mm-m16-deep", "mm-m700-wide", "mm-out", "linear-m3-deep", "linear-quantized-input"),
-    *("quantize-128x4", "quantize-per-token", "dequantize-8x4", "interleave"),
+    *("quantize-128x4", "quantize-per-token", "dequantize-8x4", "interleave", "linear-fp32"),
 ]
 
 TRACED = [
     *("mm-half-alpha", "mm-out", "linear-fp16", "linear-gradients", "quantize-transposed", "quantize-per-token"),
     *("quantize-inverted-8x4", "dequantize-row-factors", "interleave-batch", "linear-batch-gradients"),
+    "linear-fp32-gradients",
 ]
 
 PROBED = {
     "probe-mm": Product(5, 48, 128, out_gap=16),
     "probe-mm-many-rows": Product(300, 48, 128),
     "probe-linear": Linear(5, 48, 128, alpha="each", differentiated=True),
+    "probe-linear-fp32": Linear(5, 48, 64, F32),
     "probe-quantize": Quantize((3, 7, 256), layout=1, global_scale="rows"),
     "probe-quantize-per-token": Quantize((7, 256), layout=1, global_scale="per-token"),
     "probe-quantize-inverted": Quantize((9, 48), global_scale="inverted"),
@@ -135,6 +142,7 @@ ACCEPTED = {
 BATCHED = {
     "mm": lambda batch: Product(batch, 5120, 1024),
     "linear": lambda batch: Linear(batch, 40000, 1024, quantize_input=True),
+    "linear-fp32": lambda batch: Linear(batch, 256, 1024, F32),
     "quantize": lambda batch: Quantize((batch, 64), layout=2, global_scale="per-token"),
     "dequantize": lambda batch: Dequantize(batch, 64, factors=batch),
     "interleave": lambda batch: Interleave((batch, 4)),
@@ -143,6 +151,7 @@ BATCHED = {
 GROWING = {
     "linear-decode": lambda length: Linear(1, 256, 1024, alpha="each", batch=length - 999),
     "linear-prefill": lambda length: Linear(length, 5120, 1024, quantize_input=True),
+    "linear-fp32": lambda length: Linear(length - 999, 256, 1024, F32),
     "mm": lambda length: Product(length - 999, 256, 1024, out_gap=0),
     "quantize": lambda length: Quantize((length, 64), global_scale="per-token"),
 }
@@ -158,6 +167,7 @@ def compiled_calls(kernel, path):
     else:
         cases = [
             Linear(64, 64, 1024),
+            Linear(16, 64, 1024, F32, alpha="number"),
             Product(19, 130, 320),
             Product(300, 128, 256),
             Quantize((8, 64), global_scale="per-token"),

@@ -32,7 +32,7 @@ FAULTS = [
     (MM, {"use_nvfp4": False}, "use_nvfp4 must be True, got False"),
     (MM, {"backend": "trtllm"}, "backend must be.*got 'trtllm': its shuffled"),
     (MM, {"backend": "marlin"}, "backend must be.*got 'marlin'"),
-    (LINEAR, {"x": torch.Tensor.float}, "x must be.*got torch.float32"),
+    (LINEAR, {"x": torch.Tensor.double}, "x must be.*got torch.float64"),
     (LINEAR, {"x": lambda x: x[:, :32]}, r"codes must have shape \[N, 16\], got \[32, 32\]"),
     (LINEAR, {"scales": lambda s: s[:32]}, r"scales must hold \[128, 4\].*got shape \[32, 4\]"),
     (LINEAR, {"bias": lambda bias: bias[1:]}, r"bias must have shape \[32\], got \[31\]"),

@@ -17,6 +17,8 @@ MOST_SCRATCH_BYTES = 1 << 30
 
 def _tolerance(dtype: torch.dtype, roundings: int = 1) -> Tolerance:
     """Upstream only asks for a cosine of 0.97 with the unquantised product. This one is what rounding can cost."""
+    if dtype == torch.float32:
+        roundings *= 16  # those of the sums are then as large as the result's
     return Tolerance(dtype, absolute=math.inf, relative=0, cosine=(roundings * torch.finfo(dtype).eps) ** 2 / 7)
 
 

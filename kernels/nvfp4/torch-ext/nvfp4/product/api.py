@@ -53,7 +53,7 @@ def linear_fp4(
     """`alpha * x @ (codes * scales).T + bias`, summed in float32 and rounded once. `x` and `bias` get gradients.
 
     Args:
-        x: bfloat16 or float16 [..., K].
+        x: bfloat16, float16 or float32 [..., K]. Float32 keeps all its bits, for three times the arithmetic.
         codes: the weights' codes [N, K / 2].
         scales: their block scales, in the 128x4 layout.
         alpha: the reciprocal of their global scale: one element, or N. None is 1.

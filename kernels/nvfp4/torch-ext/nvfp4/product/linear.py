@@ -25,6 +25,7 @@ from ..quantization.op import Quantize, quantize
 from .op import TENSOR_CORES, multiply
 from .results import Results
 
+_DTYPES = (*HALVES, torch.float32)
 _TILED = int(SfLayout.layout_128x4)
 
 
@@ -67,14 +68,14 @@ def _checked_weights(given: _Weights, holds_bits: bool, depth: int, device: torc
 
 def _checked(call: Linear) -> _Weights:
     x, bias = call.x, call.bias
-    check_dtype("x", x, HALVES)
+    check_dtype("x", x, _DTYPES)
     if x.ndim == 0:
         raise ValueError("x must have shape [..., K], got []")
     check_depth("x", x.shape[-1])
     given = _Weights(call.codes, call.scales, call.alpha, call.input_scale)
     weights = _checked_weights(given, call.holds_bits, x.shape[-1], x.device)
     if bias is not None:
-        check_dtype("bias", bias, (*HALVES, torch.float32))
+        check_dtype("bias", bias, _DTYPES)
         check_strided("bias", bias, (weights.codes.shape[0],), (bias.dtype,), x.device)
     return weights
 

@@ -4,8 +4,11 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+
 from .._runtime import Paths, Plan
 from ..layouts import Matrix
+from .float32 import multiply_in_pieces
 from .results import Results
 from .scratch import Scratch, chunks_within
 
@@ -45,4 +48,8 @@ def wants_tensor_cores() -> bool:
 
 def multiply(plan: Plan, x: Matrix, weights: Matrix, results: Results) -> None:
     wants_tensor_cores()  # a misspelt choice is refused on every GPU
-    _PATHS.build(plan, Product(x, weights, results, Scratch(plan)))
+    product = Product(x, weights, results, Scratch(plan))
+    if x.data.dtype == torch.float32 and results.out.numel():
+        multiply_in_pieces(plan, product, _PATHS.build)
+    else:
+        _PATHS.build(plan, product)
