@@ -55,6 +55,7 @@ PARITY = {
     "lean-by-head": lean(layout="by-head"),
     "lean-one-split-one-kv-head": lean(lengths=(300,), heads=1, kv_heads=1, splits=1, layout="strided"),
     "lean-sharp": lean(scores="sharp"),
+    "lean-largest-cap": lean(lengths=(70,), logit_cap=2.0**120),
     "lean-zero-scale": lean(scale=0.0),
     "lean-negative-scale": lean(scale=-0.1),
     "split-more-splits-than-chunks": split(splits=7, varying=True, layout="strided", page_size=64),

@@ -55,6 +55,7 @@ def test_reference_adds_only_precision(lean, name):
     [
         (cases.lean(), {}, "attend_lean"),
         (cases.lean(), {"enable_lean": 1}, "attend_lean"),
+        (cases.lean(), {"enable_lean": torch.tensor([True])}, "attend_lean"),
         (cases.lean(bias_reach=40, **cases.SCORE_OPTIONS), {}, "attend_lean"),
         (cases.lean(), {"enable_lean": None}, "attend_split"),
         (cases.lean(), {"enable_lean": False}, "attend_split"),
@@ -74,6 +75,7 @@ def test_hints_change_no_bit(lean, draw, case):
     problem = draw(case(lengths=SHORT))
     [plain] = problem.call(lean)
     hints = {"page_size": 16, "use_pdl": True, "uneven_batch": torch.ones_like(problem.arguments["num_kv_splits"])}
+    hints["aux_tensors"] = [torch.full_like(problem.arguments["q"], torch.nan)]  # which only a score_mod would read
     assert lean.decode_attention_fwd(**problem.arguments | hints) is None
     assert torch.equal(problem.arguments["o"], plain)
 

@@ -122,3 +122,46 @@ def test_merge_attention_states(lean, draw, name, spoil, error, message):
     problem = draw(Merge(3, 2, 4, 16))
     problem.arguments[name] = spoil(problem.arguments[name])
     assert_refused(lean, problem, error, message)
+
+
+SCALES = {
+    "lean": "sm_scale k_scale v_scale logit_cap",
+    "grouped": "sm_scale_withk v_scale logit_cap",
+    "normal": "sm_scale_withk v_scale logit_cap",
+    "simple": "sm_scale k_scale v_scale logit_cap",
+}
+FLAGS = {"lean": "has_mla use_pdl enable_lean", "grouped": "has_mla use_pdl", "simple": "batch_invariant return_lse"}
+
+
+def each_name(table):
+    return pytest.mark.parametrize(("route", "name"), [(key, name) for key in table for name in table[key].split()])
+
+
+@each_name(SCALES)
+def test_a_scale_that_float32_cannot_hold(lean, draw, route, name):
+    problem = draw(replace(CALL, route=route))
+    for value in (torch.nan, torch.inf, -torch.inf, 1e39):
+        problem.arguments[name] = value
+        assert_refused(lean, problem, ValueError, rf"{name}\b.* must be (finite|at most 2\*\*120).* got")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"sm_scale": 1e20, "k_scale": -1e20}, r"sm_scale \* k_scale must be .* got -1e\+40"),
+        ({"sm_scale": 1e200, "k_scale": 1e200}, r"sm_scale \* k_scale must be .* got inf"),
+        ({"logit_cap": 1e-50}, "logit_cap is too small .* got 1e-50"),
+        ({"sm_scale": 1e20, "logit_cap": 1e-20}, "logit_cap is too small .* got 1e-20"),
+    ],
+)
+def test_scales_that_overflow_together(lean, draw, overrides, message):
+    problem = draw(CALL)
+    problem.arguments |= overrides
+    assert_refused(lean, problem, ValueError, message)
+
+
+@each_name(FLAGS)
+def test_a_flag_with_many_elements(lean, draw, device, route, name):
+    problem = draw(replace(CALL, route=route))
+    problem.arguments[name] = torch.ones(2, dtype=torch.bool, device=device)
+    assert_refused(lean, problem, TypeError, rf"{name} must be True or False, got a Tensor of shape \[2\]")

@@ -45,7 +45,7 @@ def decode_attention(
         xai_temperature_len: if positive and below a request's last position p, its scores are multiplied by
             `log(p) / log(xai_temperature_len)`.
         score_mod, aux_tensors: a Triton function that changes the scores last, and a list of the one tensor
-            [batch, heads, r] that it reads. See `relative_bias_score_mod`.
+            [batch, heads, r] that it reads. See `relative_bias_score_mod`. Nothing else reads `aux_tensors`.
         batch_invariant: make each request's bits independent of the rest of the batch, by split-K instead of Lean.
         out_dtype: q's dtype, the default, or float32.
         return_lse: also return the log-sum-exp.
@@ -113,7 +113,7 @@ def decode_attention_fwd(
     scores = sm_scale, k_scale, v_scale, logit_cap, sinks, xai_temperature_len, key, aux
     buffers = o, attn_logits, attn_lse, num_kv_splits, max_kv_splits
     lean = enable_lean, lean_Mp, lean_Lp, lean_Op, lean_locks
-    fields = *tensors, *scores, *buffers, has_mla, page_size, False, *lean
+    fields = *tensors, *scores, *buffers, has_mla, use_pdl, page_size, False, *lean
     forward_for(v_scale)(Forward(*fields))
 
 
@@ -145,7 +145,7 @@ def decode_attention_fwd_grouped(
     tensors = q, k_buffer, v_buffer, kv_indptr, kv_indices
     scores = 1.0, sm_scale_withk, v_scale, logit_cap, sinks, xai_temperature_len, key, aux
     buffers = o, attn_logits, attn_lse, num_kv_splits, max_kv_splits
-    fields = *tensors, *scores, *buffers, has_mla, page_size, True, *NO_LEAN
+    fields = *tensors, *scores, *buffers, has_mla, use_pdl, page_size, True, *NO_LEAN
     forward_for(v_scale)(Forward(*fields))
 
 
@@ -175,5 +175,5 @@ def decode_attention_fwd_normal(
     tensors = q, k_buffer, v_buffer, kv_indptr, kv_indices
     scores = 1.0, sm_scale_withk, v_scale, logit_cap, sinks, xai_temperature_len, key, aux
     buffers = o, attn_logits, attn_lse, num_kv_splits, max_kv_splits
-    fields = *tensors, *scores, *buffers, False, page_size, True, *NO_LEAN
+    fields = *tensors, *scores, *buffers, False, False, page_size, True, *NO_LEAN
     forward_for(v_scale)(Forward(*fields))

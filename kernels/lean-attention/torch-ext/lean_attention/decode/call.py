@@ -55,6 +55,7 @@ class Forward(NamedTuple):
     num_kv_splits: AnyTensor
     max_kv_splits: int
     has_mla: bool
+    use_pdl: bool
     page_size: int
     is_grouped: bool  # a direct call of split-K, whose `sm_scale_withk` is in `k_scale`
     enable_lean: bool | None

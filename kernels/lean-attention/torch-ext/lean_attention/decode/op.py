@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._ops import add_op_namespace_prefix, ops
-from .._runtime import AnyTensor, Operand, Operation, Paths, Plan, check_integer, check_number
+from .._runtime import AnyTensor, Operand, Operation, Paths, Plan, check_integer, check_number, checked_flag
 from .buffers import check_buffers, check_lean_scratch
 from .call import NO_LEAN, Call, Decode, Forward, Lean, SplitK
 from .gates import _LEAN_BLOCK_M
@@ -38,6 +38,8 @@ def _checked_decode(call: Decode) -> Operands:
     if call.out_dtype not in (None, call.q.dtype, torch.float32):
         got = f"{call.out_dtype!r} for {call.q.dtype} queries"
         raise TypeError(f"out_dtype must be q's dtype or torch.float32, got {got}")
+    checked_flag("batch_invariant", call.batch_invariant)
+    checked_flag("return_lse", call.return_lse)
     return operands
 
 
@@ -76,11 +78,13 @@ def _checked_forward(call: Forward) -> tuple[Operands, bool, bool]:
     check_integer("page_size", call.page_size, least=1)
     operands = check_operands(call, "k_buffer", "v_buffer", "sm_scale_withk" if call.is_grouped else "k_scale")
     check_buffers(call, operands)
-    is_lean = bool(call.enable_lean) and call.lean_locks is not None
+    checked_flag("use_pdl", call.use_pdl)
+    has_mla = checked_flag("has_mla", call.has_mla)
+    is_lean = checked_flag("enable_lean", call.enable_lean) and call.lean_locks is not None
     if is_lean:
         check_lean_scratch(call, operands)
     _, kv_heads, key_size = call.k.shape
-    from_keys = bool(call.has_mla and (is_lean or call.is_grouped or call.q.shape[1] != kv_heads))
+    from_keys = has_mla and bool(is_lean or call.is_grouped or call.q.shape[1] != kv_heads)
     if from_keys and call.v.shape[2] > key_size:
         got = f"{call.v.shape[2]} and {key_size} channels"
         raise ValueError(f"has_mla needs v_buffer no wider than k_buffer, got {got}")
@@ -161,6 +165,6 @@ def _lean(*arguments: Any) -> None:
 
 
 def _run_forward(buffers: tuple, lean: tuple, operands: tuple) -> None:
-    page_size, is_grouped = 1, True  # so that `values_from_keys` counts as it stands
-    call = Forward._make((*Operands(*operands).as_given(), *buffers, page_size, is_grouped, *lean))
+    use_pdl, page_size, is_grouped = False, 1, True  # so that `values_from_keys` counts as it stands
+    call = Forward._make((*Operands(*operands).as_given(), *buffers, use_pdl, page_size, is_grouped, *lean))
     forward_for(call.v_scale).run(call)

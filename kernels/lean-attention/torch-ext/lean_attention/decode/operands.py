@@ -12,6 +12,8 @@ from .call import Decode, Forward
 _FP8_FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2", torch.float8_e4m3fnuz: "e4m3fnuz"}
 _FP8_DTYPES = {name: dtype for dtype, name in _FP8_FORMATS.items()}
 _AUX_DTYPES = (*FLOATS, torch.float64, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+# The kernels multiply a scale or a cap by up to 2**6, for the temperature and the change of base, in float32.
+_LARGEST_FACTOR = 2.0**120
 
 # The fields of `Operands`, which end the arguments of each op.
 OPERANDS_SCHEMA = (
@@ -81,8 +83,20 @@ def check_operands(call: Decode | Forward, k_name: str, v_name: str, k_scale_nam
     if kv_format:
         k, v = k.view(torch.uint8), v.view(torch.uint8)
     scale = (head_size**-0.5 if sm_scale is None else float(sm_scale)) * float(k_scale)
-    scores = scale, float(v_scale), max(float(logit_cap), 0.0), sinks, max(int(xai_temperature_len), 0)
+    v_scale, logit_cap = float(v_scale), max(float(logit_cap), 0.0)
+    _check_range("sm_scale * k_scale" if k_scale_name == "k_scale" else k_scale_name, scale)
+    _check_range("v_scale", v_scale)
+    if logit_cap > 0:
+        _check_range("logit_cap", logit_cap)
+        if logit_cap * _LARGEST_FACTOR < max(abs(scale), 1.0):
+            raise ValueError(f"logit_cap is too small to divide a scale of {scale} by in float32, got {logit_cap}")
+    scores = scale, v_scale, logit_cap, sinks, max(int(xai_temperature_len), 0)
     return Operands(q, k, v, kv_format, kv_indptr, kv_indices, *scores, call.score_mod_key, call.aux)
+
+
+def _check_range(name: str, value: float) -> None:
+    if not -_LARGEST_FACTOR <= value <= _LARGEST_FACTOR:
+        raise ValueError(f"{name} must be at most 2**120 in magnitude, got {value}")
 
 
 def check_rows(
