@@ -115,7 +115,7 @@ def _scalar_comparison(symbol: str, function: Callable[[Any, Any], bool]) -> Any
 
 @numbers.Real.register
 class Scalar:
-    """A float that may change. A plan can only compare it with a constant, and hand it to a step."""
+    """A float that may change. A plan can only multiply it, compare it with a constant, and hand it to a step."""
 
     def __init__(self, value: float, text: str, guards: Guards) -> None:
         self.value, self.text, self.guards = value, text, guards
@@ -123,6 +123,13 @@ class Scalar:
     __eq__, __ne__ = _scalar_comparison("==", operator.eq), _scalar_comparison("!=", operator.ne)
     __lt__, __le__ = _scalar_comparison("<", operator.lt), _scalar_comparison("<=", operator.le)
     __gt__, __ge__ = _scalar_comparison(">", operator.gt), _scalar_comparison(">=", operator.ge)
+
+    def __mul__(self, factor: Any) -> "Scalar":
+        """By another, or by a finite constant."""
+        value, text = (factor.value, factor.text) if isinstance(factor, Scalar) else (factor, repr(float(factor)))
+        return Scalar(self.value * value, f"({self.text} * {text})", self.guards)
+
+    __rmul__ = __mul__
 
     def __bool__(self) -> bool:
         return self != 0

@@ -58,6 +58,16 @@ def test_a_growing_float_shares_a_plan_and_is_still_checked(runtime, planned, x)
             operation(Call(x[:2], x[:2], factor))
 
 
+def test_a_product_of_growing_floats_is_computed_at_each_call(runtime, x):
+    def plan(plan, call):
+        square = 0.5 * call.factor * call.factor
+        return square, square > 2
+
+    operation = runtime.Operation(Call, plan, growing=("factor",))
+    results = [operation(Call(x, x, factor)) for factor in (1.0, -2.0, 3.0, 4.0)]
+    assert results == [(0.5, False), (2.0, False), (4.5, True), (8.0, True)]
+
+
 def test_another_layout_constant_or_setting_plans_again(toy, planned, x, monkeypatch):
     shifted = x.flatten()[1:33].view(4, 8)
     for first, factor in ((x[:4], 2.0), (x[:4], 2), (x[:4], 3.0), (x[:8:2], 2.0), (shifted, 2.0)) * 2:
