@@ -7,6 +7,8 @@ import torch
 from dropin.paths import watching_launches
 from dropin.suites.sconv import cases, dense
 
+from .test_api import assert_identical
+
 META, RAGGED, UNIFORM = cases.DecodeMetadata(4), cases.ExtendMetadata((3, 2), 2), cases.ExtendMetadata((2, 2), 3)
 PREFILL, UPDATE, DECODE = cases.Prefill((3, 2)), cases.Update((3, 2)), cases.Decode(4, tracked_rows=4)
 WINDOWS, FLAT_WINDOWS = cases.SaveWindows(2, 3), cases.SaveWindows(2, 3, flat=True)
@@ -139,6 +141,29 @@ def test_bad_out(sconv, draw, case, spoil, error):
 
 def test_packing_that_would_be_ignored_is_refused(sconv, draw):
     assert_refused(sconv, draw(DENSE), ValueError, "cu_seqlens .* seq_idx", seq_idx=None, cu_seqlens=torch.arange(3))
+
+
+FLAGS = [(PREFILL, "use_residual"), (PREFILL, "is_decode"), (DECODE, "use_residual"), (ACCEPT, "do_tracking")]
+
+
+@pytest.mark.parametrize(("case", "name"), [*FLAGS, (RAGGED, "his_mode"), (DECODE, "activation")])
+def test_many_elements_are_no_flag(sconv, draw, device, case, name):
+    many = torch.ones(2, dtype=torch.bool, device=device)
+    assert_refused(sconv, draw(case), (TypeError, ValueError), f"{name} must be .*got", **{name: many})
+
+
+@pytest.mark.parametrize(("case", "name"), FLAGS)
+def test_one_element_is_a_flag(sconv, draw, case, name):
+    problem = draw(case)
+    flipped = not problem.arguments[name]
+    results = problem.call(sconv, **{name: torch.tensor([flipped])})
+    assert_identical(results, problem.call(sconv, **{name: flipped}))
+
+
+@pytest.mark.parametrize("dilation", [np.int64(2), True])
+def test_gradients_take_any_kind_of_integer(sconv, draw, dilation):
+    problem = draw(dense.Dense(1, 8, 5))
+    assert_identical(problem.call(sconv, dilation=dilation), problem.call(sconv, dilation=int(dilation)))
 
 
 def test_counts_may_be_numpy_integers(sconv, draw):

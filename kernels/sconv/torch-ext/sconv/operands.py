@@ -27,7 +27,7 @@ def checked_count(name: str, value: Any, least: int = 0) -> int:
         value = operator.index(value)
     if not least <= value <= LARGEST_COUNT:
         raise ValueError(f"{name} must be from {least} to {LARGEST_COUNT}, got {value}")
-    return value  # type: ignore[return-value]
+    return value + 0  # which makes an integer of a bool
 
 
 def check_activation(activation: object) -> None:

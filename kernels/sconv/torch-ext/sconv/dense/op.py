@@ -40,7 +40,8 @@ def _plan_differentiate(plan: Plan, call: Differentiate) -> tuple[AnyTensor, Any
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
-    *operands, ctx.activation, ctx.dilation = inputs
+    *operands, activation, dilation = inputs
+    ctx.activation, ctx.dilation = activation, int(dilation)
     ctx.save_for_backward(*operands)
 
 

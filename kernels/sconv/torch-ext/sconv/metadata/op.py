@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._runtime import AnyTensor, Paths, check_strided, check_tensor
+from .._runtime import AnyTensor, Paths, check_strided, check_tensor, is_tensor
 from ..operands import INDICES, check_covers, checked_count
 from ..writing import writing_operation
 from .keys import HIS_ONES, HIS_PREFIX, HIS_SEQ_MINUS_EXT, HIS_ZEROS, KEYS
@@ -25,7 +25,7 @@ class Extend(NamedTuple):
     batch: int
     tokens: int
     slots: AnyTensor
-    mode: int
+    mode: Any
     lengths: AnyTensor
     seen: AnyTensor
     length: Any  # of every sequence, in mode HIS_ONES
@@ -51,7 +51,8 @@ def checked_counts(batch: int, tokens: int, slots: AnyTensor) -> tuple[int, int]
 
 def _checked_extend(call: Extend) -> Extend:
     batch, tokens = checked_counts(call.batch, call.tokens, call.slots)
-    if call.mode not in (HIS_ZEROS, HIS_PREFIX, HIS_SEQ_MINUS_EXT, HIS_ONES):
+    is_many = is_tensor(call.mode) and call.mode.numel() != 1
+    if is_many or call.mode not in (HIS_ZEROS, HIS_PREFIX, HIS_SEQ_MINUS_EXT, HIS_ONES):
         raise ValueError(f"his_mode must be 0, 1, 2 or 3, got {call.mode!r}")
     mode, device, outputs = int(call.mode), call.slots.device, _outputs(call, batch, tokens)
     if mode == HIS_ONES:

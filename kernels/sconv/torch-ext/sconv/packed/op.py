@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._runtime import AnyTensor, Paths, check_strided
+from .._runtime import AnyTensor, Paths, check_strided, checked_flag
 from ..operands import BOOL, INDICES, check_activation, check_cache_mask, check_convolution, check_covers
 from ..writing import writing_operation
 
@@ -46,7 +46,7 @@ def _checked_prefill(call: Prefill) -> Prefill:
     check_cache_mask(cache_mask, batch, device)
     check_strided("cu", starts, (batch + 1,), INDICES, device)
     check_strided("si", owners, (tokens,), INDICES, device)
-    residual, ignores_mask = bool(residual), bool(ignores_mask)
+    residual, ignores_mask = checked_flag("use_residual", residual), checked_flag("is_decode", ignores_mask)
     y = x.new_empty(x.shape) if y is None else y
     return Prefill(x, weight, cache, cache_mask, slots, starts, owners, activation, residual, ignores_mask, y)
 
@@ -63,7 +63,7 @@ def _checked_decode(call: Decode) -> Decode:
     else:
         check_strided("track_mask", track_mask, ("rows",), BOOL, device)
         check_strided("track_indices", track_slots, ("rows",), INDICES, device)
-    residual = bool(residual)
+    residual = checked_flag("use_residual", residual)
     y = x.new_empty(x.shape) if y is None else y
     return Decode(x, weight, cache, slots, cache_mask, activation, residual, track_mask, track_slots, y)
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._runtime import AnyTensor, Paths, check_strided, check_tensor, is_tensor
+from .._runtime import AnyTensor, Paths, check_strided, check_tensor, checked_flag, is_tensor
 from ..operands import BOOL, INDICES, INTEGERS, check_cache, check_covers, checked_count
 from ..writing import writing_operation
 
@@ -91,7 +91,7 @@ def _checked_accept(call: Accept) -> Accept:
     batch, device = slots.shape[0], cache.device
     _check_drafts(drafts, cache, batch, length, may_have_more=False)
     check_covers("num_accept_tokens", accepted, batch, INDICES, device)
-    if not tracks:
+    if not checked_flag("do_tracking", tracks):
         return Accept(cache, drafts, slots, accepted, length, False, None, None, None)
     check_covers("crossed", crossed, batch, BOOL, device)
     check_covers("track_step", track_steps, batch, INDICES, device)
