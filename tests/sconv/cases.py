@@ -74,6 +74,15 @@ PARITY = {
     "dense-packed": Dense(2, 16, 20, 5, packed=True, activation="swish", dilation=2),
     "dense-shorter-than-window": Dense(1, 16, 2, 8, bias=True),
     "dense-empty": Dense(2, 16, 0, bias=True),
+    "dense-states": Dense(2, 20, 35, bias=True, activation="silu", history_dtype=FP32, final_states=True),
+    "dense-states-dilated": Dense(
+        1, 5, 4, 4, BF16, channels_last=False, dilation=3, history_dtype=BF16, final_states=True
+    ),
+    "dense-wider-history": Dense(1, 16, 3, 2, FP16, history_dtype=FP32),
+    "dense-states-no-tokens": Dense(1, 16, 0, history_dtype=FP32, final_states=True),
+    "dense-final-states-padded": Dense(2, 16, 2, 5, final_states=True),
+    "dense-lengths": Dense(2, 16, 10, 3, lengths=(4, 0, 1, 5, 10)),
+    "dense-lengths-after-cache": Dense(2, 16, 9, lengths=(2, 3, 5), differentiated=False),
     "step": Step(2, 130, 1),
     "step-many-tokens": Step(1, 16, 11, 3, BF16, bias=True, activation="silu", kept=2, channels_last=False),
     "step-long-state": Step(1, 16, 2, 8, FP16, FP32, kept=10, state_dtype=BF16),
@@ -103,6 +112,11 @@ GPU_PARITY = {
     "full-dense": Dense(3, 1024, 700),
     "full-dense-packed-bf16": Dense(3, 1000, 700, 4, BF16, bias=True, activation="silu", packed=True),
     "full-dense-tokens-last": Dense(3, 200, 1024, 7, FP16, channels_last=False, dilation=5),
+    "full-dense-states": Dense(
+        3, 1000, 700, 4, BF16, bias=True, activation="silu", history_dtype=BF16, final_states=True
+    ),
+    "full-dense-states-tokens-last": Dense(3, 200, 300, 7, FP16, channels_last=False, dilation=30, history_dtype=FP32),
+    "full-dense-lengths": Dense(1, 1024, sum(_RAGGED), activation="silu", lengths=_RAGGED),
     "full-step": Step(64, 6144, 1),
     "full-step-many-tokens": Step(64, 1000, 3, 6, BF16, kept=9),
 }
@@ -117,6 +131,8 @@ REPLAYED = [
     "full-decode-metadata",
     "full-extend-metadata",
     "full-dense",
+    "full-dense-states",
+    "full-dense-lengths",
     "full-step",
 ]
 
@@ -124,6 +140,7 @@ REPLAYED = [
 TRACED = [
     *("decode-metadata", "extend-metadata-mode2", "prefill-is-decode", "update-w4", "decode-tracking"),
     *("windows", "gather", "accept-tracking", "dense-silu-bias-bf16", "step"),
+    *("dense-states", "dense-lengths"),
 ]
 
 # One tile for small calls, and one for large ones.
@@ -139,6 +156,7 @@ PROBED = {
     "probe-gather": GatherScatter(8),
     "probe-accept": AcceptDrafts(8, 3, tracking=True),
     "probe-dense": Dense(3, 16, 9, 3, BF16, bias=True, packed=True),
+    "probe-dense-states": Dense(3, 16, 9, 3, BF16, history_dtype=BF16, final_states=True),
     "probe-step": Step(3, 16, 3, 4, BF16, bias=True),
 }
 
@@ -157,7 +175,7 @@ ACCEPTED = {
     "save_intermediate_conv_windows": "sconv_cache:0 cache_indices:0 intermediate_out:0",
     "fused_gather_scatter_to_sconv_cache": "hidden_states:0 sconv_cache:0",
     "fused_draft_extend_sconv_cache": "sconv_cache:0 sconv_cache:1",
-    "causal_conv1d_fn": "weight:1",
+    "causal_conv1d_fn": "hidden_states:2 weight:1",
     "causal_conv1d_update": "hidden_states:2 conv_state:2 weight:1",
 }
 
@@ -187,6 +205,7 @@ GROWING = {
     "gather-scatter": lambda size: GatherScatter(size, 2 * size, **_SERVED),
     "accept": lambda size: AcceptDrafts(size, 2, tracking=True, flat=True, **_SERVED),
     "dense": lambda size: Dense(size % 5 + 1, 16, size, packed=True),
+    "dense-states": lambda size: Dense(size % 5 + 1, 16, size, history_dtype=FP32, differentiated=False),
     "dense-tokens-last": lambda size: Dense(2, 16, size, channels_last=False, differentiated=False),
     "step": lambda size: Step(size, 16, 1),
 }
@@ -205,6 +224,7 @@ def compiled_calls(kernel, path):
         GatherScatter(2),
         AcceptDrafts(2, 2, tracking=True),
         Dense(1, 16, 16, 2, activation="silu", packed=True),
+        Dense(1, 16, 16, 2, BF16, history_dtype=FP32),
         Step(1, 16, 1),
     ]
     return [case.build(kernel) for case in cases]

@@ -14,6 +14,8 @@ PREFILL, UPDATE, DECODE = cases.Prefill((3, 2)), cases.Update((3, 2)), cases.Dec
 WINDOWS, FLAT_WINDOWS = cases.SaveWindows(2, 3), cases.SaveWindows(2, 3, flat=True)
 GATHER, ACCEPT = cases.GatherScatter(2), cases.AcceptDrafts(2, 3, tracking=True)
 DENSE, STEP = dense.Dense(2, 8, 5, bias=True, packed=True, differentiated=False), dense.Step(2, 8, 1)
+STATES = dense.Dense(2, 8, 5, history_dtype=torch.float32, final_states=True, differentiated=False)
+LENGTHS = dense.Dense(1, 8, 5, lengths=(3, 2), differentiated=False)
 
 
 def every_other(x):
@@ -101,6 +103,22 @@ BAD = [
     (DENSE, "dilation", 0, ValueError, "got 0"),
     (DENSE, "activation", "relu", ValueError, "got 'relu'"),
     (DENSE, "seq_idx", "narrower", ValueError, r"\[2, 5\], got \[2, 1\]"),
+    (STATES, "initial_states", "narrower", ValueError, r"\[2, 8, 3\], got \[2, 8, 1\]"),
+    (STATES, "initial_states", "list", TypeError, "got list"),
+    (STATES, "final_states_out", torch.ones(2, 8, 4), ValueError, r"\[2, 8, 3\], got \[2, 8, 4\]"),
+    (STATES, "final_states_out", torch.ones(2, 8, 3).int(), TypeError, "got torch.int32"),
+    (STATES, "return_final_states", torch.ones(2), TypeError, r"shape \[2\]"),
+    (DENSE, "initial_states", torch.ones(2, 8, 3), ValueError, "got seq_idx too"),
+    (DENSE, "return_final_states", True, ValueError, "got seq_idx too"),
+    (DENSE, "final_states_out", torch.ones(2, 8, 3), ValueError, "return_final_states=True, got False"),
+    (DENSE, "initial_state", torch.ones(2, 8, 3), TypeError, "use initial_states"),
+    (DENSE, "output_final_state", True, TypeError, "use return_final_states"),
+    (DENSE, "query_start_loc", torch.arange(3), TypeError, "use seq_idx"),
+    (DENSE, "conv_states", torch.ones(2, 8, 3), TypeError, "use causal_conv1d_update"),
+    (LENGTHS, "return_final_states", True, ValueError, "got cu_seq_lens_q too"),
+    (LENGTHS, "cu_seq_lens_q", "float16", TypeError, "got torch.float16"),
+    (LENGTHS, "cu_seq_lens_q", "meta", ValueError, "got meta"),
+    (LENGTHS, "cu_seq_lens_q", lambda x: x[:0], ValueError, r"got shape \[0\]"),
     (STEP, "conv_state", "narrower", ValueError, r"at least 3 inputs, got shape \[2, 8, 1\]"),
     (STEP, "conv_state", "one row", ValueError, r"got \[1, 8, 4\]"),
     (STEP, "activation", "tanh", ValueError, "got 'tanh'"),

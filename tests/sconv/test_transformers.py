@@ -37,9 +37,9 @@ def kernelized(plain, device, pytestconfig):
         for name in ("causal_conv1d_fn", "causal_conv1d_update")
     }
 
-    def make(mode):
+    def make(mode, model=plain):
         with use_kernel_mapping(mapping, inherit_mapping=False):
-            return kernelize(copy.deepcopy(plain), mode=mode, device=torch.device(device))
+            return kernelize(copy.deepcopy(model), mode=mode, device=torch.device(device))
 
     return make
 
@@ -78,3 +78,57 @@ def test_trains_with_the_same_gradients(plain, kernelized, prompts):
 
     assert launches.count("differentiate_parameters") == CONVOLUTIONS
     torch.testing.assert_close(result, gradients(plain), atol=1e-4, rtol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def mixer(device):
+    """LFM2's convolution layer, which passes on its model's keywords. Inkling's are given none."""
+    pytest.importorskip("transformers", minversion="5.27.1")
+    from transformers.models.lfm2.modeling_lfm2 import Lfm2Config, Lfm2ShortConv
+
+    torch.manual_seed(0)
+    config = Lfm2Config(hidden_size=16, num_attention_heads=2, num_hidden_layers=1, layer_types=["conv"])
+    return Lfm2ShortConv(config, layer_idx=0).to(device)
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*No kernel mapping")
+@pytest.mark.parametrize("option", ["return_seq_idx", "return_flash_attn_kwargs"])
+def test_a_collators_packed_sequences_stay_apart(mixer, kernelized, device, option):
+    from transformers import DataCollatorWithFlattening
+
+    lengths = [5, 1, 3]
+    batch = DataCollatorWithFlattening(**{option: True})([{"input_ids": [1] * length} for length in lengths])
+    keywords = {name: value.to(device) if torch.is_tensor(value) else value for name, value in batch.items()}
+    x = torch.randn(1, sum(lengths), 16, device=device, requires_grad=True)
+    ours = kernelized(Mode.TRAINING, mixer)
+
+    y, expected = ours(x, **keywords), torch.cat([mixer(piece) for piece in x.split(lengths, 1)], 1)
+
+    torch.testing.assert_close(y, expected)
+    gradients = torch.autograd.grad(y, [x, *ours.parameters()], x)
+    torch.testing.assert_close(gradients, torch.autograd.grad(expected, [x, *mixer.parameters()], x))
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*No kernel mapping")
+def test_lengths_leave_out_the_columns_that_a_cache_puts_in_front(mixer, kernelized, device):
+    from transformers import DynamicCache
+
+    x, ours, cache = (
+        torch.randn(2, 9, 16, device=device),
+        kernelized(Mode.INFERENCE, mixer),
+        DynamicCache(config=mixer.config),
+    )
+    with torch.no_grad():
+        pieces = [
+            ours(piece, cache=cache, cu_seq_lens_q=torch.arange(3, device=device) * piece.shape[1])
+            for piece in x.split([2, 7], 1)
+        ]
+        torch.testing.assert_close(torch.cat(pieces, 1), mixer(x))
+
+
+def test_transformers_other_keywords_change_nothing(sconv, device):
+    transformers = pytest.importorskip("transformers", minversion="5.27.1")
+    names = {*transformers.utils.TransformersKwargs.__annotations__, "use_cache", "cache_position", "attention_mask"}
+    x, weight = torch.randn(1, 8, 5, device=device), torch.randn(8, 4, device=device)
+    keywords = dict.fromkeys(names, torch.arange(5)) | {"seq_idx": None, "cu_seq_lens_q": None}
+    assert torch.equal(sconv.causal_conv1d_fn(x, weight, **keywords), sconv.causal_conv1d_fn(x, weight))

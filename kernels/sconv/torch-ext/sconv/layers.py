@@ -19,7 +19,7 @@ class causal_conv1d_fn(nn.Module):
         activation: str | None = None,
         dilation: int = 1,
         **kwargs: Any,
-    ) -> Tensor:
+    ) -> Any:
         return api.causal_conv1d_fn(hidden_states, weight, bias, activation, dilation, **kwargs)
 
 

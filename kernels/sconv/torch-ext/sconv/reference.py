@@ -156,18 +156,30 @@ def causal_conv1d_fn(
     dilation: int = 1,
     *,
     seq_idx: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    return_final_states: bool = False,
+    final_states_out: Tensor | None = None,
     precision: torch.dtype = torch.float32,
     **kwargs: Any,
-) -> Tensor:
-    x, length, width = hidden_states.to(precision), hidden_states.shape[2], weight.shape[1]
-    total = torch.zeros_like(x)
-    for tap in range(width):
-        delay = (width - 1 - tap) * dilation
-        earlier = functional.pad(x, (delay, 0))[..., :length]
+) -> Any:
+    (batch, channels, length), kept = hidden_states.shape, (weight.shape[1] - 1) * dilation
+    if seq_idx is None and cu_seq_lens_q is not None and batch and length:
+        owners = torch.repeat_interleave(cu_seq_lens_q.diff()).view(batch, -1)
+        seq_idx = torch.cat([owners[:, :1].expand(-1, length - owners.shape[1]), owners], 1)
+    history = hidden_states.new_zeros(batch, channels, kept) if initial_states is None else initial_states
+    inputs = torch.cat([history.to(precision), hidden_states.to(precision)], 2)
+    total = torch.zeros_like(hidden_states, dtype=precision)
+    for tap in range(weight.shape[1]):
+        columns = slice(tap * dilation, tap * dilation + length)
+        earlier = inputs[..., columns]
         if seq_idx is not None:
-            earlier = earlier.where((functional.pad(seq_idx, (delay, 0))[:, :length] == seq_idx)[:, None], 0)
+            earlier = earlier.where((functional.pad(seq_idx, (kept, 0))[:, columns] == seq_idx)[:, None], 0)
         total = total + weight[:, tap, None].to(precision) * earlier
-    return _activate(total if bias is None else total + bias[:, None].to(precision), activation)
+    y = _activate(total if bias is None else total + bias[:, None].to(precision), activation)
+    if not return_final_states:
+        return y
+    return y, inputs[..., length:] if final_states_out is None else final_states_out.copy_(inputs[..., length:])
 
 
 def causal_conv1d_update(

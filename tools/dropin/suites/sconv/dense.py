@@ -1,6 +1,7 @@
 """Descriptions of calls with Transformers' interface, from which inputs are drawn."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -11,6 +12,8 @@ from torch import Tensor
 from ...parity import Tolerance
 from ...problem import OUTPUT_GRADIENT, Problem
 from .cases import output_tolerance
+
+_DIFFERENTIABLE = ("hidden_states", "weight", "bias", "initial_states")
 
 
 @dataclass(frozen=True)
@@ -44,15 +47,26 @@ class Dense(_Batch):
     dilation: int = 1
     packed: bool = False
     differentiated: bool = True
+    lengths: Sequence[int] | None = None  # of packed sequences, through all rows, for `cu_seq_lens_q`
+    history_dtype: torch.dtype | None = None  # of `initial_states`, if there are any
+    final_states: bool = False
 
     def build(self, kernel: ModuleType) -> Problem:
         arguments: dict[str, Any] = self._operands() | {"dilation": self.dilation}
         if self.packed:
             arguments["seq_idx"] = (torch.rand(self.batch, self.length) < 0.2).cumsum(1, dtype=torch.int32)
+        if self.lengths is not None:
+            arguments["cu_seq_lens_q"] = torch.tensor([0, *self.lengths]).cumsum(0, dtype=torch.int32)
+        if self.history_dtype is not None:
+            kept = (self.width - 1) * self.dilation
+            arguments["initial_states"] = torch.randn(self.batch, kept, self.channels, dtype=self.history_dtype).mT
         problem = Problem("causal_conv1d_fn", arguments, {"y": output_tolerance(self.dtype)}, self.dtype, pathless=True)
+        if self.final_states:
+            arguments["return_final_states"] = True
+            problem.outputs["final_states"] = output_tolerance(self.dtype)
         if self.differentiated:
             arguments[OUTPUT_GRADIENT] = self._draw_tokens()
-            problem.differentiated = ["hidden_states", "weight", "bias"][: 2 + self.bias]
+            problem.differentiated = [name for name in _DIFFERENTIABLE if arguments.get(name) is not None]
             for name in problem.differentiated:
                 problem.outputs[f"{name} gradient"] = Tolerance(arguments[name].dtype, math.inf, 0.0, cosine=1e-5)
         return problem

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from .calls import Convolve, Step
+from .keywords import convolve_with
 from .op import CONVOLVE, STEP
 
 
@@ -15,24 +16,30 @@ def causal_conv1d_fn(
     activation: str | None = None,
     dilation: int = 1,
     **kwargs: Any,
-) -> Tensor:
-    """Convolve each channel with its own past, from a history of zero. Differentiable once.
+) -> Any:
+    """Convolve each channel with its own past, by default from a history of zero. Differentiable once.
 
     Args:
         hidden_states: [B, D, L], with any strides.
         weight, bias: [D, W] and [D]. Each of the three may be bfloat16, float16 or float32.
         activation: None, "silu" or "swish".
         dilation: the distance between two taps.
-        kwargs: `seq_idx`, int32 or int64 [B, L], keeps packed sequences apart: a token sees only tokens with its own
-            number. The rest are ignored, since Transformers passes on all of a model's keywords.
+
+    Keyword Args:
+        seq_idx: int32 or int64 [B, L]. It keeps packed sequences apart: a token sees only tokens with its own number.
+        cu_seq_lens_q: int32 or int64, the running total of their lengths from 0, which serves if `seq_idx` is None.
+        initial_states: [B, D, (W - 1) * dilation], the inputs before the first. Not for packed sequences.
+        return_final_states: also return the newest inputs, as the next call's `initial_states`.
+        final_states_out: the tensor to fill with those, and return.
+
+    Other libraries' keywords for states or packing are refused. The rest are accepted, since Transformers passes on all
+    of a model's keywords.
 
     Returns:
         hidden_states' shape, dtype and order of dimensions in memory, computed in float32 and rounded once.
     """
-    seq_idx = kwargs.get("seq_idx")
-    if seq_idx is None and kwargs.get("cu_seqlens") is not None:
-        raise ValueError("cu_seqlens cannot keep packed sequences apart without seq_idx, got seq_idx=None")
-    return CONVOLVE(Convolve(hidden_states, weight, bias, seq_idx, activation, dilation))
+    call = Convolve(hidden_states, weight, bias, None, None, activation, dilation)
+    return convolve_with(call, kwargs) if kwargs else CONVOLVE(call)
 
 
 def causal_conv1d_update(

@@ -13,6 +13,7 @@ class Convolve(NamedTuple):
     weight: AnyTensor
     bias: AnyTensor
     labels: AnyTensor
+    history: AnyTensor
     activation: str | None
     dilation: int
     y: AnyTensor = None
@@ -25,11 +26,13 @@ class Differentiate(NamedTuple):
     weight: AnyTensor
     bias: AnyTensor
     labels: AnyTensor
+    history: AnyTensor
     activation: str | None
     dilation: int
     grad: AnyTensor
     x_grad: AnyTensor = None
     sums: AnyTensor = None  # float32 [W + 1, D]: the gradients of each tap, then of the bias
+    history_grad: AnyTensor = None
 
 
 class Step(NamedTuple):
@@ -42,12 +45,20 @@ class Step(NamedTuple):
 
 
 def checked_convolve(call: Convolve) -> Convolve:
-    x, weight, bias, labels, activation, dilation, y = call
+    x, weight, bias, labels, history, activation, dilation, y = call
     _check_operands(call)
     dilation = checked_count("dilation", dilation, least=1)
     if labels is not None:
         check_strided("seq_idx", labels, (x.shape[0], x.shape[2]), INDICES, x.device)
-    return Convolve(x, weight, bias, labels, activation, dilation, y)
+    call = Convolve(x, weight, bias, labels, history, activation, dilation, y)
+    if history is not None:
+        check_strided("initial_states", history, states_shape(call), FLOATS, x.device)
+    return call
+
+
+def states_shape(call: Convolve) -> tuple[int, int, int]:
+    """Of all the inputs before a token that it can see."""
+    return call.x.shape[0], call.x.shape[1], (call.weight.shape[1] - 1) * call.dilation
 
 
 def checked_step(call: Step) -> Step:
@@ -78,5 +89,7 @@ def empty_like(x: AnyTensor, dtype: torch.dtype | None = None) -> AnyTensor:
     return x.buffer.plan.empty(x.shape, dtype or x.dtype, order=order)
 
 
-def empty_sums(weight: AnyTensor) -> AnyTensor:
-    return weight.new_empty((weight.shape[1] + 1, weight.shape[0]), dtype=torch.float32)
+def empty_gradients(x: AnyTensor, weight: AnyTensor, history: AnyTensor) -> list[AnyTensor]:
+    """The last fields of `Differentiate`."""
+    sums = weight.new_empty((weight.shape[1] + 1, weight.shape[0]), dtype=torch.float32)
+    return [empty_like(x), sums] if history is None else [empty_like(x), sums, empty_like(history)]

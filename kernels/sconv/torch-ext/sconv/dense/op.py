@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from .._ops import add_op_namespace_prefix, ops
 from .._runtime import AnyTensor, Operation, Paths, Plan
 from ..writing import writing_operation
-from .calls import Convolve, Differentiate, Step, checked_convolve, checked_step, empty_like, empty_sums
+from .calls import Convolve, Differentiate, Step, checked_convolve, checked_step, empty_gradients, empty_like
 
 _PATHS = Paths(__package__, "portable")
 
@@ -32,11 +32,11 @@ def _plan_convolve(plan: Plan, call: Convolve) -> AnyTensor:
     return call.y
 
 
-def _plan_differentiate(plan: Plan, call: Differentiate) -> tuple[AnyTensor, AnyTensor]:
+def _plan_differentiate(plan: Plan, call: Differentiate) -> list[AnyTensor]:
     if call.x_grad is None:
-        call = call._replace(x_grad=empty_like(call.x), sums=empty_sums(call.weight))
+        call = Differentiate(*call[:-3], *empty_gradients(call.x, call.weight, call.history))
     _PATHS.build(plan, call)
-    return call.x_grad, call.sums
+    return [gradient for gradient in call[-3:] if gradient is not None]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
@@ -47,9 +47,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
 
 @once_differentiable
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, bias, labels = ctx.saved_tensors
-    x_grad, sums = _DIFFERENTIATE(Differentiate(x, weight, bias, labels, ctx.activation, ctx.dilation, grad))
-    return x_grad, sums[:-1].T.to(weight.dtype), None if bias is None else sums[-1].to(bias.dtype), None, None, None
+    x, weight, bias, labels, history = ctx.saved_tensors
+    call = Differentiate(x, weight, bias, labels, history, ctx.activation, ctx.dilation, grad)
+    x_grad, sums, *rest = _DIFFERENTIATE(call)
+    weight_grad, bias_grad = sums[:-1].T.to(weight.dtype), None if bias is None else sums[-1].to(bias.dtype)
+    return x_grad, weight_grad, bias_grad, None, None if history is None else rest[0], None, None
 
 
 class _Convolution(torch.autograd.Function):
@@ -69,16 +71,16 @@ CONVOLVE = Operation(
     _plan_convolve,
     lambda call: ops.convolve_dense.default(*checked_convolve(call)[:-1]),
     differentiate=lambda call: _Convolution.apply(*call[:-1]),
-    growing=("x", "labels", "y"),
+    growing=("x", "labels", "history", "y"),
 )
 _DIFFERENTIATE = Operation(
     Differentiate,
     _plan_differentiate,
-    lambda call: ops.differentiate_dense.default(*call[:-2]),
-    growing=("x", "labels", "grad", "x_grad"),
+    lambda call: ops.differentiate_dense.default(*call[:-3]),
+    growing=("x", "labels", "history", "grad", "x_grad", "history_grad"),
 )
 
-_INPUTS = "Tensor x, Tensor weight, Tensor? bias, Tensor? labels, str? activation, int dilation"
+_INPUTS = "Tensor x, Tensor weight, Tensor? bias, Tensor? labels, Tensor? history, str? activation, int dilation"
 
 torch.library.define(add_op_namespace_prefix("convolve_dense"), f"({_INPUTS}) -> Tensor")
 torch.library.register_fake(add_op_namespace_prefix("convolve_dense"), lambda x, *_: empty_like(x))
@@ -91,14 +93,14 @@ def _convolve(x: Tensor, *rest: Any) -> Tensor:
     return CONVOLVE.run(Convolve._make((x, *rest, empty_like(x))))
 
 
-torch.library.define(add_op_namespace_prefix("differentiate_dense"), f"({_INPUTS}, Tensor grad) -> (Tensor, Tensor)")
+torch.library.define(add_op_namespace_prefix("differentiate_dense"), f"({_INPUTS}, Tensor grad) -> Tensor[]")
 
 
 @torch.library.register_fake(add_op_namespace_prefix("differentiate_dense"))
-def _empty_gradients(x: Tensor, weight: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return empty_like(x), empty_sums(weight)
+def _fake_gradients(x: Tensor, weight: Tensor, bias: Any, labels: Any, history: Any, *_: object) -> list[Tensor]:
+    return empty_gradients(x, weight, history)
 
 
 @torch.library.impl(add_op_namespace_prefix("differentiate_dense"), "default")
-def _differentiate(*inputs: Any) -> tuple[Tensor, Tensor]:
-    return _DIFFERENTIATE.run(Differentiate._make((*inputs, *_empty_gradients(*inputs))))
+def _differentiate(*inputs: Any) -> list[Tensor]:
+    return _DIFFERENTIATE.run(Differentiate(*inputs, *_fake_gradients(*inputs)))

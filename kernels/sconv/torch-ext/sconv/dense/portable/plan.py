@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from ..._runtime import Plan, Strided, cdiv
+from ..._runtime import Operand, Plan, Strided, cdiv
 from ...portable import tiles
 from ...portable.launch import launch
 from ...portable.taps import form_of
 from ..calls import Convolve, Differentiate, Step, empty_like
-from .kernels import convolve_dense, differentiate_parameters
+from .kernels import convolve_dense, differentiate_history, differentiate_parameters
 from .step import step
 
 
@@ -34,8 +34,31 @@ def _differentiate(plan: Plan, call: Differentiate) -> None:
     gradients = {"grad": Strided.of(call.grad), "sum_grad": Strided.of(sum_grad), "partials": partials}
     _launch_tiles(plan, differentiate_parameters, call, silu=False, **gradients)
     grad = call.grad if sum_grad is None else sum_grad
-    _convolve(plan, Convolve(grad, weight, None, call.labels, None, -call.dilation, call.x_grad))
+    _convolve(plan, Convolve(grad, weight, None, call.labels, None, None, -call.dilation, call.x_grad))
+    if call.history is not None:
+        _differentiate_history(plan, call, grad)
     plan.call(torch.sum, partials, 0, out=call.sums)
+
+
+def _differentiate_history(plan: Plan, call: Differentiate, grad: Operand) -> None:
+    (batch, _, kept), channels = call.history.shape, call.weight.shape[0]
+    tile = tiles.step_tile(kept)
+    launch(
+        plan,
+        differentiate_history,
+        batch * tile.programs(kept, channels),
+        tile.warps,
+        grad=Strided.of(grad),
+        weight=call.weight,
+        history_grad=Strided.of(call.history_grad),
+        length=grad.shape[2],
+        kept=kept,
+        channels=channels,
+        dilation=call.dilation,
+        FORM=form_of(call.weight, tile.span, silu=False),
+        TOKENS=tile.rows,
+        CHANNELS=tile.channels,
+    )
 
 
 def _tile(call: Convolve | Differentiate) -> tiles.Tile:
@@ -53,6 +76,7 @@ def _launch_tiles(plan: Plan, kernel: Any, call: Convolve | Differentiate, silu:
         weight=call.weight,
         bias=Strided.of(call.bias),
         labels=Strided.of(call.labels),
+        history=Strided.of(call.history),
         **arguments,
         length=length,
         channels=channels,
