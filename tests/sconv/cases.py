@@ -86,6 +86,9 @@ PARITY = {
     "step": Step(2, 130, 1),
     "step-many-tokens": Step(1, 16, 11, 3, BF16, bias=True, activation="silu", kept=2, channels_last=False),
     "step-long-state": Step(1, 16, 2, 8, FP16, FP32, kept=10, state_dtype=BF16),
+    "step-ring": Step(4, 16, 2, kept=5, ring=True),
+    "step-indexed": Step(3, 16, 1, 3, BF16, bias=True, indexed=True),
+    "step-ring-overrun": Step(3, 16, 9, 4, FP16, activation="silu", kept=3, state_dtype=FP32, ring=True, indexed=True),
     "step-no-tokens": Step(1, 16, 0),
 }
 
@@ -118,6 +121,8 @@ GPU_PARITY = {
     "full-dense-states-tokens-last": Dense(3, 200, 300, 7, FP16, channels_last=False, dilation=30, history_dtype=FP32),
     "full-dense-lengths": Dense(1, 1024, sum(_RAGGED), activation="silu", lengths=_RAGGED),
     "full-step": Step(64, 6144, 1),
+    "full-step-indexed": Step(64, 1024, 1, 4, BF16, bias=True, indexed=True),
+    "full-step-ring": Step(64, 1000, 3, 4, BF16, kept=5, ring=True, indexed=True),
     "full-step-many-tokens": Step(64, 1000, 3, 6, BF16, kept=9),
 }
 
@@ -134,13 +139,14 @@ REPLAYED = [
     "full-dense-states",
     "full-dense-lengths",
     "full-step",
+    "full-step-ring",
 ]
 
 # tests/sconv/test_api.py also traces the other functions, with dynamic sizes.
 TRACED = [
     *("decode-metadata", "extend-metadata-mode2", "prefill-is-decode", "update-w4", "decode-tracking"),
     *("windows", "gather", "accept-tracking", "dense-silu-bias-bf16", "step"),
-    *("dense-states", "dense-lengths"),
+    *("dense-states", "dense-lengths", "step-ring-overrun"),
 ]
 
 # One tile for small calls, and one for large ones.
@@ -158,6 +164,7 @@ PROBED = {
     "probe-dense": Dense(3, 16, 9, 3, BF16, bias=True, packed=True),
     "probe-dense-states": Dense(3, 16, 9, 3, BF16, history_dtype=BF16, final_states=True),
     "probe-step": Step(3, 16, 3, 4, BF16, bias=True),
+    "probe-step-ring": Step(3, 16, 1, ring=True, indexed=True),
 }
 
 UNPROBED = dict.fromkeys(
@@ -176,7 +183,7 @@ ACCEPTED = {
     "fused_gather_scatter_to_sconv_cache": "hidden_states:0 sconv_cache:0",
     "fused_draft_extend_sconv_cache": "sconv_cache:0 sconv_cache:1",
     "causal_conv1d_fn": "hidden_states:2 weight:1",
-    "causal_conv1d_update": "hidden_states:2 conv_state:2 weight:1",
+    "causal_conv1d_update": "hidden_states:2 conv_state:0 conv_state:2 weight:1",
 }
 
 BATCHED = {
@@ -208,6 +215,7 @@ GROWING = {
     "dense-states": lambda size: Dense(size % 5 + 1, 16, size, history_dtype=FP32, differentiated=False),
     "dense-tokens-last": lambda size: Dense(2, 16, size, channels_last=False, differentiated=False),
     "step": lambda size: Step(size, 16, 1),
+    "step-ring": lambda size: Step(size, 16, 1, ring=True, indexed=True),
 }
 
 
@@ -226,6 +234,7 @@ def compiled_calls(kernel, path):
         Dense(1, 16, 16, 2, activation="silu", packed=True),
         Dense(1, 16, 16, 2, BF16, history_dtype=FP32),
         Step(1, 16, 1),
+        Step(1, 16, 1, 2, ring=True, indexed=True),
     ]
     return [case.build(kernel) for case in cases]
 

@@ -52,7 +52,8 @@ SIGNATURES = {
     "fused_draft_extend_sconv_cache": "hidden_states, sconv_cache, cache_indices, num_accept_tokens, draft_token_num, "
     "do_tracking=False, crossed=None, track_step=None, mamba_track_indices=None",
     "causal_conv1d_fn": "hidden_states, weight, bias=None, activation=None, dilation=1, **kwargs",
-    "causal_conv1d_update": "hidden_states, conv_state, weight, bias=None, activation=None",
+    "causal_conv1d_update": "hidden_states, conv_state, weight, bias=None, activation=None, "
+    "cache_seqlens=None, conv_state_indices=None",
 }
 
 

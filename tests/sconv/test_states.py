@@ -57,3 +57,17 @@ def test_explain_leaves_final_states_out_alone(sconv, randn):
     x, weight, out = randn(BATCH, CHANNELS, 5), randn(CHANNELS, WIDTH), randn(BATCH, CHANNELS, 3).zero_()
     assert sconv.explain(sconv.causal_conv1d_fn, x, weight, return_final_states=True, final_states_out=out)
     assert not out.any()
+
+
+def test_a_ring_in_chosen_slots(sconv, randn, device):
+    x, weight, columns = randn(3, CHANNELS, 12), randn(CHANNELS, WIDTH), 5
+    state, slots = x.new_zeros(4, CHANNELS, columns), torch.tensor([2, -1, 0], device=device)
+    seen, outputs = torch.zeros_like(slots), []
+    for piece in x.split([1, 3, 6, 2], 2):
+        outputs.append(sconv.causal_conv1d_update(piece, state, weight, None, "silu", seen, slots))
+        seen += piece.shape[2]
+
+    y, expected = torch.cat(outputs, 2), whole(functional.pad(x, (WIDTH - 1, 0)), weight)
+    torch.testing.assert_close(y[::2], expected[::2])
+    assert torch.equal(state[[2, 0]], x[::2, :, [10, 11, 7, 8, 9]])
+    assert not y[1].any() and not state[1::2].any()

@@ -188,12 +188,23 @@ def causal_conv1d_update(
     weight: Tensor,
     bias: Tensor | None = None,
     activation: str | None = None,
+    cache_seqlens: Tensor | None = None,
+    conv_state_indices: Tensor | None = None,
     *,
     precision: torch.dtype = torch.float32,
 ) -> Tensor:
-    inputs = torch.cat([conv_state.float(), hidden_states.float()], dim=2)
-    conv_state.copy_(inputs[..., hidden_states.shape[2] :])
-    return causal_conv1d_fn(inputs, weight, bias, activation, precision=precision)[..., conv_state.shape[2] :]
+    y, (batch, _, length) = torch.zeros_like(hidden_states, dtype=precision), hidden_states.shape
+    slots = range(batch) if conv_state_indices is None else conv_state_indices.tolist()
+    for b, slot in enumerate(slots):
+        if slot < 0:
+            continue
+        before, after = (0, 0) if cache_seqlens is None else (int(cache_seqlens[b]), int(cache_seqlens[b]) + length)
+        inputs = torch.cat([conv_state[slot].roll(-before, 1).float(), hidden_states[b].float()], 1)
+        conv_state[slot] = inputs[:, length:].roll(after, 1)
+        y[b] = causal_conv1d_fn(inputs[None], weight, bias, activation, precision=precision)[
+            0, :, conv_state.shape[2] :
+        ]
+    return y
 
 
 def _with_history(tokens: Tensor, cache: Tensor, slot: int, has_history: bool = True) -> Tensor:

@@ -76,10 +76,19 @@ class Dense(_Batch):
 class Step(_Batch):
     kept: int = 4
     state_dtype: torch.dtype | None = None
+    ring: bool = False
+    indexed: bool = False  # with spare slots, and padding in every third row
 
     def build(self, kernel: ModuleType) -> Problem:
-        state = torch.randn(self.batch, self.channels, self.kept, dtype=self.state_dtype or self.dtype)
-        state[..., : self.kept - self.width + 1] = torch.nan
+        slots = self.batch + 2 * self.indexed
+        state = torch.randn(slots, self.channels, self.kept, dtype=self.state_dtype or self.dtype)
+        if not self.ring:
+            state[..., : self.kept - self.width + 1] = torch.nan
         outputs = {"y": output_tolerance(self.dtype), "conv_state": None}
         arguments = self._operands() | {"conv_state": state}
+        if self.ring:
+            arguments["cache_seqlens"] = torch.randint(3 * self.kept, (self.batch,), dtype=torch.int32)
+        if self.indexed:
+            indices = torch.randperm(slots, dtype=torch.int32)[: self.batch]
+            arguments["conv_state_indices"] = indices.masked_fill(torch.arange(self.batch) % 3 == 1, -1)
         return Problem("causal_conv1d_update", arguments, outputs, self.dtype, pathless=True, updated=["conv_state"])

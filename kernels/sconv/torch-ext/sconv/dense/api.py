@@ -43,10 +43,22 @@ def causal_conv1d_fn(
 
 
 def causal_conv1d_update(
-    hidden_states: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
+    hidden_states: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    cache_seqlens: Tensor | None = None,
+    conv_state_indices: Tensor | None = None,
 ) -> Tensor:
     """`causal_conv1d_fn` from the history in `conv_state` [B, D, S >= W - 1], which then holds the newest S inputs.
 
     It is meant for a few tokens at a time, and has no gradient.
+
+    Args:
+        cache_seqlens: int32 or int64 [B], the inputs that each row has seen. It makes the state a ring, in which input
+            i lies in column `i % S`. The caller advances it.
+        conv_state_indices: int32 or int64 [B], each row's own slot in `conv_state` [slots, D, S]. A padded row, marked
+            -1, gives zeros and writes no state.
     """
-    return STEP(Step(hidden_states, conv_state, weight, bias, activation))
+    return STEP(Step(hidden_states, conv_state, weight, bias, activation, cache_seqlens, conv_state_indices))

@@ -41,6 +41,8 @@ class Step(NamedTuple):
     weight: AnyTensor
     bias: AnyTensor
     activation: str | None
+    seen: AnyTensor
+    slots: AnyTensor
     y: AnyTensor = None
 
 
@@ -62,12 +64,17 @@ def states_shape(call: Convolve) -> tuple[int, int, int]:
 
 
 def checked_step(call: Step) -> Step:
-    x, state, weight, bias, activation, y = call
+    x, state, weight, bias, activation, seen, slots, y = call
     _check_operands(call)
-    check_strided("conv_state", state, (*x.shape[:2], "S"), FLOATS, x.device)
+    batch, channels, _ = x.shape
+    check_strided("conv_state", state, (batch if slots is None else "slots", channels, "S"), FLOATS, x.device)
+    if seen is not None:
+        check_strided("cache_seqlens", seen, (batch,), INDICES, x.device)
+    if slots is not None:
+        check_strided("conv_state_indices", slots, (batch,), INDICES, x.device)
     if state.shape[2] < weight.shape[1] - 1:
         raise ValueError(f"conv_state must keep at least {weight.shape[1] - 1} inputs, got shape {list(state.shape)}")
-    return Step(x, state, weight, bias, activation, empty_like(x) if y is None else y)
+    return Step(x, state, weight, bias, activation, seen, slots, empty_like(x) if y is None else y)
 
 
 def _check_operands(call: Convolve | Step) -> None:

@@ -15,11 +15,12 @@ _PATHS = Paths(__package__, "portable")
 
 STEP = writing_operation(
     "step",
-    "Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias, str? activation, Tensor(b!) y",
+    "Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias, str? activation, Tensor? seen, Tensor? slots, "
+    "Tensor(b!) y",
     Step,
     _PATHS,
     checked_step,
-    growing=("x", "state", "y"),
+    growing=("x", "state", "seen", "slots", "y"),
     results=lambda call: call.y,
 )
 

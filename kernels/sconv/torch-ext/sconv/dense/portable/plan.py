@@ -97,6 +97,8 @@ def _step(plan: Plan, call: Step) -> None:
         tile.warps,
         x=Strided.of(call.x),
         state=Strided.of(call.state),
+        seen=Strided.of(call.seen),
+        slots=Strided.of(call.slots),
         weight=call.weight,
         bias=Strided.of(call.bias),
         y=Strided.of(call.y),
