@@ -226,6 +226,7 @@ def compiled_calls(kernel, path):
         DecodeMetadata(4),
         ExtendMetadata(MIXED, 2),
         Prefill(MIXED, channels=1024),
+        Prefill((1, 1), width=2, is_decode=True),
         Update(SHORT),
         Decode(4, tracked_rows=4, activation="silu"),
         SaveWindows(2, 2),

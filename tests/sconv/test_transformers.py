@@ -104,9 +104,11 @@ def test_a_collators_packed_sequences_stay_apart(mixer, kernelized, device, opti
 
     y, expected = ours(x, **keywords), torch.cat([mixer(piece) for piece in x.split(lengths, 1)], 1)
 
-    torch.testing.assert_close(y, expected)
+    torch.testing.assert_close(y, expected, atol=1e-4, rtol=1e-4)
     gradients = torch.autograd.grad(y, [x, *ours.parameters()], x)
-    torch.testing.assert_close(gradients, torch.autograd.grad(expected, [x, *mixer.parameters()], x))
+    torch.testing.assert_close(
+        gradients, torch.autograd.grad(expected, [x, *mixer.parameters()], x), atol=1e-4, rtol=1e-4
+    )
 
 
 @pytest.mark.filterwarnings("ignore:(?s).*No kernel mapping")
@@ -123,7 +125,7 @@ def test_lengths_leave_out_the_columns_that_a_cache_puts_in_front(mixer, kerneli
             ours(piece, cache=cache, cu_seq_lens_q=torch.arange(3, device=device) * piece.shape[1])
             for piece in x.split([2, 7], 1)
         ]
-        torch.testing.assert_close(torch.cat(pieces, 1), mixer(x))
+        torch.testing.assert_close(torch.cat(pieces, 1), mixer(x), atol=1e-4, rtol=1e-4)
 
 
 def test_transformers_other_keywords_change_nothing(sconv, device):

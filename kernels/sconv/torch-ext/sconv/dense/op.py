@@ -64,7 +64,7 @@ class _Convolution(torch.autograd.Function):
         _save(ctx, inputs)
         return y
 
-    backward = staticmethod(_gradients)
+    backward = staticmethod(_gradients)  # type: ignore[assignment]
 
 
 CONVOLVE = Operation(

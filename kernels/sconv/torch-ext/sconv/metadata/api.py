@@ -51,7 +51,7 @@ def fused_extend_sconv_metadata(
         `(query_start_loc, has_initial_state, meta)`. As in SGLang, None for indices on the CPU, which tells the caller
         to use `precompute_helion_extend_metadata`.
     """
-    if getattr(cache_indices, "is_cpu", False) and not _runtime.INTERPRETED:
+    if isinstance(cache_indices, Tensor) and cache_indices.device.type == "cpu" and not _runtime.INTERPRETED:
         checked_counts(B, T, cache_indices)
         return None
     outputs = () if out is None else _unpacked(out)
