@@ -1,4 +1,4 @@
-"""The same functions in plain torch, for any device. They share no code with the kernels and check no arguments.
+"""The same functions in plain torch, for any device. They check no tensors, and share only the formats' records.
 
 The attention functions take one more keyword, `precision`: the dtype of their arithmetic and of all their results.
 """
@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+
+from .cache.formats import FP8_FORMATS, Format, format_for
 
 # Tokens are taken a few at a time, so that the gathered keys and the scores stay near this many elements.
 _CHUNK_ELEMENTS = 1 << 25
@@ -110,16 +112,17 @@ def flash_attn_varlen_kvpacked_func(
 
 def quantize_k_cache(k: Tensor) -> Tensor:
     blocks, page_size, _, head_dim = k.shape
-    cache = k.new_zeros((blocks, page_size, 1, 656 if head_dim == 576 else 584), dtype=torch.uint8)
+    token_bytes = format_for("k's last dimension", head_dim, is_fp8=True).token_bytes
+    cache = k.new_zeros((blocks, page_size, 1, token_bytes), dtype=torch.uint8)
     append_k_cache(cache, k.flatten(0, 1), torch.arange(blocks * page_size, device=k.device))
     return cache
 
 
 def append_k_cache(k_cache: Tensor, k: Tensor, slots: Tensor) -> None:
-    page_size, is_v32 = k_cache.shape[1], k_cache.shape[3] == 656
+    page_size, key_format = k_cache.shape[1], _format_of(k_cache)
     inside = (slots >= 0) & (slots < len(k_cache) * page_size)
     keys, slots = k[inside, 0], slots[inside].long()
-    groups = keys[:, :-64].float().unflatten(1, (4, 128) if is_v32 else (7, 64))
+    groups = keys[:, :-64].float().unflatten(1, (-1, key_format.group))
     # frexp is exact where a GPU's log2, and its division by a constant, are not.
     mantissas, exponents = torch.frexp(groups.abs().amax(dim=2))
     exponents = torch.where(mantissas == 0, -13, exponents - 9 + (mantissas > 448 / 512).int()).clamp(min=-13)
@@ -127,7 +130,7 @@ def append_k_cache(k_cache: Tensor, k: Tensor, slots: Tensor) -> None:
     scales = _powers_of_two(scale_bytes)
     fields = (
         (groups / scales[:, :, None]).flatten(1).to(torch.float8_e4m3fn),
-        scales if is_v32 else torch.nn.functional.pad(scale_bytes, (0, 1)),
+        torch.nn.functional.pad(scale_bytes, (0, 1)) if key_format.scales_apart else scales,
         keys[:, -64:].contiguous(),
     )
     for place, field in zip(_fields(k_cache), fields, strict=True):
@@ -140,14 +143,19 @@ def dequantize_k_cache(k_cache: Tensor) -> Tensor:
     return keys.view(blocks, page_size, 1, keys.shape[1])
 
 
+def _format_of(cache: Tensor) -> Format:
+    return {each.token_bytes: each for each in FP8_FORMATS}[cache.shape[3]]
+
+
 def _fields(cache: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Byte views [blocks, page_size, bytes] of the codes, the scales and the RoPE values."""
-    records = cache.view(torch.uint8)[:, :, 0]
-    if records.shape[2] == 656:
-        return records[..., :512], records[..., 512:528], records[..., 528:]
-    page_size, pages = records.shape[1], records.flatten(1)
-    records = pages[:, : 576 * page_size].unflatten(1, (page_size, 576))
-    return records[..., :448], pages[:, 576 * page_size :].unflatten(1, (page_size, 8)), records[..., 448:]
+    records, key_format = cache.view(torch.uint8)[:, :, 0], _format_of(cache)
+    scales = records[..., key_format.codes : key_format.rope_start]
+    if key_format.scales_apart:
+        page_size, widths = records.shape[1], (key_format.record_bytes, key_format.scale_bytes)
+        parts = records.flatten(1).split([page_size * width for width in widths], dim=1)
+        records, scales = (part.unflatten(1, (page_size, width)) for part, width in zip(parts, widths, strict=True))
+    return records[..., : key_format.codes], scales, records[..., key_format.rope_start :]
 
 
 def _powers_of_two(e8m0: Tensor) -> Tensor:
@@ -160,7 +168,7 @@ def _read_slots(cache: Tensor, slots: Tensor) -> Tensor:
     if cache.element_size() > 1:
         return cache[slots // page_size, slots % page_size, 0]
     codes, scales, rope = (field[slots // page_size, slots % page_size] for field in _fields(cache))
-    scales = scales.view(torch.float32) if cache.shape[3] == 656 else _powers_of_two(scales[:, :7])
+    scales = _powers_of_two(scales[:, :-1]) if _format_of(cache).scales_apart else scales.view(torch.float32)
     groups = codes.view(torch.float8_e4m3fn).float().unflatten(1, (scales.shape[1], -1))
     return torch.cat([(groups * scales[:, :, None]).flatten(1).bfloat16(), rope.view(torch.bfloat16)], dim=1)
 

@@ -41,14 +41,14 @@ MODEL1 = Format(
     record_bytes=576,
     token_bytes=584,
 )
-_FP8_FORMATS = (V32, MODEL1)
+FP8_FORMATS = (V32, MODEL1)
 _PLAIN_FORMATS = tuple(Format(head_dim, rope_start=2 * (head_dim - 64)) for head_dim in (576, 512))
-_TOKEN_BYTES = " or ".join(str(each.token_bytes) for each in _FP8_FORMATS)
+_TOKEN_BYTES = " or ".join(str(each.token_bytes) for each in FP8_FORMATS)
 
 
 def format_for(name: str, head_dim: int, is_fp8: bool) -> Format:
     """The format in which keys of so many channels are stored. `name` is the number's, for the error."""
-    for each in _FP8_FORMATS if is_fp8 else _PLAIN_FORMATS:
+    for each in FP8_FORMATS if is_fp8 else _PLAIN_FORMATS:
         if head_dim == each.head_dim:
             return each
     raise ValueError(f"{name} must be 512 or 576, got {head_dim!r}")
@@ -57,7 +57,7 @@ def format_for(name: str, head_dim: int, is_fp8: bool) -> Format:
 def format_of(name: str, cache: AnyTensor) -> Format:
     """An FP8 cache's own format."""
     check_tensor(name, cache, ("blocks", "page_size", 1, _TOKEN_BYTES), FP8_DTYPES)
-    for each in _FP8_FORMATS:
+    for each in FP8_FORMATS:
         if cache.shape[3] == each.token_bytes:
             return each
     raise ValueError(f"{name} must hold {_TOKEN_BYTES} bytes per token, got {cache.shape[3]}")

@@ -39,16 +39,6 @@ def _read_sinks(heads: Heads, head_ids: tl.tensor, live: tl.tensor) -> tl.tensor
     return tl.load(heads.sink + head_ids, live & (heads.has_sink != 0), float("-inf"))
 
 
-@triton.jit
-def _either(is_first: tl.tensor, first: Pages, second: Pages) -> Pages:
-    return Pages(
-        tl.where(is_first, first.data, second.data),
-        tl.where(is_first, first.block_stride, second.block_stride),
-        tl.where(is_first, first.page_size, second.page_size),
-        tl.where(is_first, first.capacity, second.capacity),
-    )
-
-
 @triton.jit(do_not_specialize=["s_q"])
 def attend_split(
     q: Strided,
@@ -100,12 +90,15 @@ def attend_split(
             positions = tl.where(in_main, step, step - main_steps) * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
             kept = positions < tl.where(in_main, length, extra_length)
             slots = tl.load(tl.where(in_main, indices, extra_indices) + positions, kept, -1)
-            cache = _either(in_main, main.cache, extra.cache)
-            valid = (slots >= 0) & (slots < cache.capacity)
+            capacity = tl.where(in_main, main.cache.capacity, extra.cache.capacity)
+            valid = (slots >= 0) & (slots < capacity)
+            page_size = tl.where(in_main, main.cache.page_size, extra.cache.page_size)
+            block_stride = tl.where(in_main, main.cache.block_stride, extra.cache.block_stride)
+            cache = Pages(tl.where(in_main, main.cache.data, extra.cache.data), block_stride, page_size, capacity)
             pages, rows = locate(cache, slots, valid)
             starts = (pages + rows * tl.where(in_main, main.row_stride, extra.row_stride))[:, None]
         if FORMAT.is_fp8:
-            keys, keys_rope = load_keys(pages, rows, cache.page_size, valid, FORMAT, ALIGNED, NATIVE_FP8)
+            keys, keys_rope = load_keys(pages, rows, page_size, valid, FORMAT, ALIGNED, NATIVE_FP8)
         else:
             keys = tl.load(starts + channels, valid[:, None], 0.0)
             if FORMAT.head_dim > 512:
