@@ -286,12 +286,14 @@ GROWING = {
     "append-more-pages": lambda length: Append(blocks=length),
     "append-longer-page": lambda length: Append(head_dim=512, page_size=length),
     "append-more-tokens": Append,
+    "prefill-gradients": lambda length: trained(length - 990, 16, 576, length, s_kv=length),
     "varlen-longer": lambda length: Varlen([(length - 990, length), (9, 9)]),
     "varlen-more-sequences": lambda length: Varlen([(1, 1)] * (length - 990), 2, 2, WIDE, packing="qkvpacked"),
 }
 
 SPILL_BUDGETS = {"latent_attention": (56, 210), "merge_partials": (0, 0)}
 SPILL_BUDGETS |= dict.fromkeys(("attend_queries", "differentiate_queries", "differentiate_keys"), (0, 0))
+SPILL_BUDGETS |= dict.fromkeys(("weigh_token", "scatter_slab"), (0, 0))
 
 WIDE_VARLEN = Varlen([(2, 2)], dims=WIDE)
 

@@ -44,9 +44,9 @@ def test_gradients_match_the_reference(mla, device, path, name):
         assert output == "dkv" or torch.equal(bits(first), bits(second)), output
 
 
-def test_rounds_may_have_one_token_and_passes_one_block_or_none(mla, device, path, monkeypatch):
+def test_rounds_may_have_one_token_and_passes_one_block_or_none(mla, device, path, monkeypatch, fresh_plans):
     for name in ("SCRATCH_PER_MULTIPROCESSOR", "BYTES_PER_PASS", "MIN_BLOCKS_PER_PASS"):
-        monkeypatch.setattr(mla.prefill_gradients, name, 1)
+        monkeypatch.setattr(mla.latent_backward.launches, name, 1)
     problem = make_problem("rounds", trained(3, 128 if device == "cuda" else 16, 576, 140, s_kv=50), mla, device)
     with taking(path), poisoned_allocations():
         judge(mla, problem, problem.call(mla))

@@ -75,20 +75,19 @@ def _gradients(*arguments: Any) -> tuple[AnyTensor, ...]:
 
 
 def _plan_backward(plan: Plan, saved: Saved) -> tuple[Operand, ...]:
-    grad, out, lse, *fields = saved
-    call, gradients = Call(*fields), _gradients(*saved)
+    call, gradients = Call._make(saved[-len(Call._fields) :]), _gradients(*saved)
     if call.q.numel() == 0 or call.k.numel() == 0:
         for gradient in gradients:
             plan.call(Tensor.zero_, gradient)
         return gradients
-    grad = packed(grad)
+    grad = packed(saved.grad)
     # A hook that offloads saved tensors may bring them back with other strides.
-    statistics = plan_statistics(plan, call, grad, out.contiguous(), lse.mT.contiguous())
+    statistics = plan_statistics(plan, call, grad, saved.out.contiguous(), saved.lse.mT.contiguous())
     _PATHS.build(plan, Backward(call, grad, statistics, *gradients))
     return gradients
 
 
-_BACKWARD = Operation(Saved, _plan_backward, growing=Saved._fields)
+_BACKWARD = Operation(Saved, _plan_backward, growing=("grad", "out", "lse", "q", "k", "v", "q_offsets", "k_offsets"))
 
 
 @torch.library.impl(add_op_namespace_prefix("varlen_backward"), "default")

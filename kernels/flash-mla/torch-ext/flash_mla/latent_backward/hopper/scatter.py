@@ -1,4 +1,4 @@
-"""kv's gradient from a round's weights and slopes; see `shared.rounds`.
+"""kv's gradient from a round's weights and slopes; see `rounds`.
 
 A program has one slab of channels of one token's 128 heads. Its two warpgroups take turns with the blocks of keys,
 so that one multiplies while the other's atomics drain. Each warp turns its 16 keys' sums into whole lines in shared
@@ -7,39 +7,27 @@ memory of its own, without the barriers that Gluon would add.
 
 from typing import NamedTuple
 
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, shared_memory_descriptor, tensor
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ..shared.rounds import KEY_BLOCK, ROUND_VARIABLES, Round, Task, blocks_of_pass, find_task, read_slots
-from ..shared.sparse_gradients import SLAB, SLABS
-from .barriers import wait
-from .compat import address_of, start_load, sync_warps
-from .gather import finish_copies, row_of
-from .pipeline import NARROW_PANELS, PANELS, VECTOR
-from .ptx import run, uniform
-from .varlen.products import zero_tile
+from ..._runtime import Strided
+from ..._runtime.gluon import address_of, start_load, sync_warps
+from ..._runtime.ptx import run, uniform
+from ...latent.hopper.gather import finish_copies, row_of
+from ...latent.hopper.memory import NARROW_PANELS, PANELS, VECTOR
+from ...varlen.hopper.products import zero_tile
+from ..gradients import SLAB, SLABS
+from ..rounds import KEY_BLOCK, Round, Task, blocks_of_pass, find_task, read_slots
+from .protocol import HEADS, THREADS, TILE_BYTES, await_tiles, fetch_tiles, initialise
 
-HEADS = constexpr(128)
 ROPE = constexpr(SLAB.value // 8)
-THREADS = constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 # A key's sums are staged as one row. Its padding avoids bank conflicts, and in a warpgroup's first row holds a barrier.
 ROW_BYTES = constexpr(4 * (SLAB.value + ROPE.value + 8))
 STAGING_BYTES = constexpr(2 * KEY_BLOCK.value * ROW_BYTES.value)
-TILE_BYTES = constexpr(2 * HEADS.value * KEY_BLOCK.value)
-
-
-def add_round(current: Round, tokens: int, passes: int, scale: float, q: Tensor, grad: Tensor, dkv: Tensor) -> None:
-    tiles = TensorDescriptor.from_tensor(current.scratch.flatten(0, 3), [HEADS.value, KEY_BLOCK.value], PANELS.value)
-    scatter_slab[(tokens * (current.padded_heads // HEADS.value) * SLABS.value, passes)](
-        tiles, *current, scale, q, q.stride(0) // 8, q.stride(1) // 8, grad, dkv, q.shape[2],
-        num_warps=4, maxnreg=168, enable_fp_fusion=True,
-    )  # fmt: skip
 
 
 class Buffers(NamedTuple):
@@ -50,23 +38,6 @@ class Buffers(NamedTuple):
     queries: shared_memory_descriptor
     grads: shared_memory_descriptor
     rope: shared_memory_descriptor  # the queries'
-
-
-# Gluon's own TMA has no eviction policy in Triton 3.6, and cannot give PTX a descriptor. This one is the
-# kernel's first parameter. Unless the tiles are the first to leave L2, they push kv's gradient out of it.
-_FETCH = constexpr(
-    "{ .reg .pred chosen; .reg .b64 map, policy; .reg .b32 zero; setp.ne.s32 chosen, $1, 0; @!chosen bra DONE;"
-    "mov.b64 map, scatter_slab_param_0; cvta.param.u64 map, map; mov.b32 zero, 0;"
-    "createpolicy.fractional.L2::evict_first.b64 policy;"
-    f"mbarrier.arrive.expect_tx.shared.b64 _, [$3], {2 * TILE_BYTES.value};"
-    + "".join(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        f" [$2 + {i * TILE_BYTES.value}], [map, {{zero, ${4 + i}}}], [$3], policy;"
-        for i in range(2)
-    )
-    + "DONE: }"
-)
-_INITIALISE = constexpr("{ .reg .pred p; setp.eq.s32 p, $2, 0; @p mbarrier.init.shared.b64 [$1], 1; }")
 
 
 @gluon.constexpr_function
@@ -121,10 +92,9 @@ def _barrier_of(buffers: Buffers, TURN: constexpr) -> tensor:
 
 @gluon.jit
 def _fetch(buffers: Buffers, share: Share, block: tensor, TURN: constexpr) -> None:
-    chosen = ((gl.arange(0, 128, THREADS) == 0) & (block < share.end)).to(gl.int32)
     tiles = address_of(buffers.tiles, STAGING_BYTES) + TURN * 2 * TILE_BYTES
     row = share.first_row + 2 * block * share.padded_heads
-    run(_FETCH, "=r,r,r,r,r,r", (chosen, tiles, _barrier_of(buffers, TURN), row, row + share.padded_heads))
+    fetch_tiles(_barrier_of(buffers, TURN), tiles, row, row + share.padded_heads, block < share.end)
 
 
 @gluon.jit
@@ -138,9 +108,15 @@ def _stage(sums: tensor, start: tensor) -> None:
 
 @gluon.jit
 def _scatter(
-    buffers: Buffers, task: Task, share: Share, slab: tensor, scale: tensor, dkv: tensor,
-    HEAD_DIM: constexpr, TURN: constexpr,
-) -> None:  # fmt: skip
+    buffers: Buffers,
+    task: Task,
+    share: Share,
+    slab: tensor,
+    scale: tensor,
+    dkv: tensor,
+    HEAD_DIM: constexpr,
+    TURN: constexpr,
+) -> None:
     staging = _staging_of(buffers, TURN)
     weights, slopes = buffers.tiles.index(2 * TURN).permute((1, 0)), buffers.tiles.index(2 * TURN + 1).permute((1, 0))
     thread = gl.arange(0, 128, THREADS)
@@ -149,7 +125,7 @@ def _scatter(
     begin = uniform(share.begin)
     for block in range(begin + TURN, uniform(share.end), 2):
         slots = read_slots(task, block * KEY_BLOCK + row_of(thread))
-        wait(_barrier_of(buffers, TURN), 0, 0, block - begin >> 1 & 1)
+        await_tiles(_barrier_of(buffers, TURN), block - begin >> 1)
         pending = warpgroup_mma(slopes, buffers.queries, zero_tile(SLAB), use_acc=False, is_async=True)
         if HEAD_DIM == 576:
             pending_rope = warpgroup_mma(slopes, buffers.rope, zero_tile(ROPE), use_acc=False, is_async=True)
@@ -176,22 +152,24 @@ def _start_heads(buffer: shared_memory_descriptor, data: tensor, stride: tensor,
     start_load(buffer, gl.multiple_of(pointers, [16, 16]), head < heads)
 
 
-@gluon.jit(do_not_specialize=(*ROUND_VARIABLES, "q_token_stride", "q_head_stride"))
+@gluon.jit
 def scatter_slab(
     tiles: tensor_descriptor,
-    first: tensor, heads: tensor, padded_heads: tensor, topk: tensor, ordered: tensor,
-    counts: tensor, scratch: tensor, scale: tensor,
-    q: tensor, q_token_stride: tensor, q_head_stride: tensor, grad: tensor, dkv: tensor, HEAD_DIM: constexpr,
-) -> None:  # fmt: skip
-    """Strides count 8 channels."""
-    DTYPE: constexpr = q.dtype.element_ty
-    current = Round(first, heads, padded_heads, topk, ordered, counts, scratch)
+    current: Round,
+    scale: tensor,
+    q: Strided,
+    grad: tensor,
+    dkv: tensor,
+    HEAD_DIM: constexpr,
+) -> None:
+    """Strides count 8 channels. `tiles` must come first: `fetch_tiles` finds it by its position."""
+    DTYPE: constexpr = q.data.dtype.element_ty
     task, slab = find_task(current, gl.program_id(0) // SLABS, HEADS), gl.program_id(0) % SLABS
     begin, end = blocks_of_pass(task)
     if begin == end:
         return
-    first_row = (task.weights.to(gl.int64) - scratch.to(gl.int64)) // (2 * KEY_BLOCK)
-    share = Share(begin, end, first_row.to(gl.int32), padded_heads)
+    first_row = (task.weights.to(gl.int64) - current.scratch.to(gl.int64)) // (2 * KEY_BLOCK)
+    share = Share(begin, end, first_row.to(gl.int32), current.padded_heads)
     buffers = Buffers(
         gl.allocate_shared_memory(gl.float32, [STAGING_BYTES // 4096, 1024], VECTOR),
         gl.allocate_shared_memory(DTYPE, [4, HEADS, KEY_BLOCK], PANELS),
@@ -200,15 +178,15 @@ def scatter_slab(
         gl.allocate_shared_memory(DTYPE, [HEADS, ROPE], NARROW_PANELS),
     )
     for turn in gl.static_range(2):
-        run(_INITIALISE, "=r,r,r", (_barrier_of(buffers, turn), gl.arange(0, 128, THREADS)))
+        initialise(_barrier_of(buffers, turn))
     fence_async_shared()
     for turn in gl.static_range(2):
         _fetch(buffers, share, begin + turn, turn)
-    q += task.token * q_token_stride * 8
-    _start_heads(buffers.queries, q + slab * SLAB, q_head_stride, task.first_head, heads)
+    queries, heads = q.data + task.token * q.strides[0] * 8, current.heads
+    _start_heads(buffers.queries, queries + slab * SLAB, q.strides[1], task.first_head, heads)
     _start_heads(buffers.grads, grad + task.token * heads * 512 + slab * SLAB, 512 // 8, task.first_head, heads)
     if HEAD_DIM == 576:
-        _start_heads(buffers.rope, q + 512 + slab * ROPE, q_head_stride, task.first_head, heads)
+        _start_heads(buffers.rope, queries + 512 + slab * ROPE, q.strides[1], task.first_head, heads)
     finish_copies()
     fence_async_shared()
     gl.warp_specialize(

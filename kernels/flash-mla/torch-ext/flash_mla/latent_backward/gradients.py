@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from .rounds import KEY_BLOCK, LOG2E, ROUND_VARIABLES, Round, Task, blocks_of_pass, find_task, read_slots, weights_at
+from .._runtime import Strided, address
+from .rounds import KEY_BLOCK, LOG2E, Round, Task, blocks_of_pass, find_task, read_slots, weights_at
 
 # A program takes a *slab*: this many of the value's channels, and an eighth as many of the 64 that may follow them.
 # A token's slabs are neighbours in the grid, so that they find each other's weights and slopes in L2.
@@ -13,9 +14,17 @@ SLABS = tl.constexpr(512 // 128)
 
 @triton.jit(do_not_specialize=["indices", "index_stride", "topk", "lengths", "has_lengths", "s_kv", "parts"])
 def order_indices(
-    indices: tl.tensor, index_stride: tl.tensor, topk: tl.tensor, lengths: tl.tensor, has_lengths: tl.tensor,
-    s_kv: tl.tensor, parts: tl.tensor, ordered: tl.tensor, counts: tl.tensor, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    indices: tl.tensor,
+    index_stride: tl.tensor,
+    topk: tl.tensor,
+    lengths: tl.tensor,
+    has_lengths: tl.tensor,
+    s_kv: tl.tensor,
+    parts: tl.tensor,
+    ordered: tl.tensor,
+    counts: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     """List and count a token's valid indices: those into the first of kv's equal parts, then the next, and so on."""
     token = tl.program_id(0).to(tl.int64)
     length = tl.minimum(tl.load(lengths + token, has_lengths != 0, topk), topk)
@@ -33,9 +42,18 @@ def order_indices(
 
 @triton.jit(do_not_specialize=["sink", "has_sink", "line_count", "heads"])
 def fill_coefficients(
-    grad: tl.tensor, out: tl.tensor, lse: tl.tensor, lse_grad: tl.tensor, sink: tl.tensor, has_sink: tl.tensor,
-    line_count: tl.tensor, heads: tl.tensor, coefficients: tl.tensor, sink_terms: tl.tensor, BLOCK_LINES: tl.constexpr,
-) -> None:  # fmt: skip
+    grad: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    lse_grad: tl.tensor,
+    sink: tl.tensor,
+    has_sink: tl.tensor,
+    line_count: tl.tensor,
+    heads: tl.tensor,
+    coefficients: tl.tensor,
+    sink_terms: tl.tensor,
+    BLOCK_LINES: tl.constexpr,
+) -> None:
     """For each head of each token: what `read_coefficients` returns, and its term of the sink's gradient."""
     lines = tl.program_id(0).to(tl.int64) * BLOCK_LINES + tl.arange(0, BLOCK_LINES)
     live = lines < line_count
@@ -64,14 +82,15 @@ def _tile_of(task: Task, block: tl.tensor, BLOCK_HEADS: tl.constexpr) -> tl.tens
     return weights_at(task, block) + offsets
 
 
-@triton.jit(do_not_specialize=ROUND_VARIABLES)
+@triton.jit
 def store_query_gradient(
-    first: tl.tensor, heads: tl.tensor, padded_heads: tl.tensor, topk: tl.tensor, ordered: tl.tensor,
-    counts: tl.tensor, scratch: tl.tensor, scale: tl.tensor,
-    kv: tl.tensor, kv_stride: tl.tensor, dq: tl.tensor,
-    HEAD_DIM: tl.constexpr, BLOCK_HEADS: tl.constexpr,
-) -> None:  # fmt: skip
-    current = Round(first, heads, padded_heads, topk, ordered, counts, scratch)
+    current: Round,
+    scale: tl.tensor,
+    kv: Strided,
+    dq: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+) -> None:
     task = find_task(current, tl.program_id(0) // SLABS, BLOCK_HEADS)
     channels, rope = _channels_of(tl.program_id(0) % SLABS)
     total = tl.zeros((BLOCK_HEADS, SLAB), tl.float32)
@@ -79,15 +98,15 @@ def store_query_gradient(
     for block in range(tl.cdiv(task.count, KEY_BLOCK)):
         slots = read_slots(task, block * KEY_BLOCK + tl.arange(0, KEY_BLOCK))[:, None]
         slopes = tl.load(_tile_of(task, block, BLOCK_HEADS) + task.plane)
-        keys = kv + slots.to(tl.int64) * kv_stride
+        keys = address(kv, (slots,))
         total = tl.dot(slopes, tl.load(keys + channels, slots >= 0, 0.0), total)
         if HEAD_DIM == 576:
             rope_total = tl.dot(slopes, tl.load(keys + rope, slots >= 0, 0.0), rope_total)
     head_ids = task.first_head + tl.arange(0, BLOCK_HEADS)[:, None]
-    targets = dq + (task.token * heads + head_ids) * HEAD_DIM
-    tl.store(targets + channels, (total * scale).to(dq.dtype.element_ty), head_ids < heads)
+    targets = dq + (task.token * current.heads + head_ids) * HEAD_DIM
+    tl.store(targets + channels, (total * scale).to(dq.dtype.element_ty), head_ids < current.heads)
     if HEAD_DIM == 576:
-        tl.store(targets + rope, (rope_total * scale).to(dq.dtype.element_ty), head_ids < heads)
+        tl.store(targets + rope, (rope_total * scale).to(dq.dtype.element_ty), head_ids < current.heads)
 
 
 @triton.jit
@@ -98,20 +117,24 @@ def _stream(task: Task, block: tl.tensor, end: tl.tensor, BLOCK_HEADS: tl.conste
     return weights, tl.load(tile + task.plane, block < end, eviction_policy="evict_first")
 
 
-@triton.jit(do_not_specialize=ROUND_VARIABLES)
+@triton.jit
 def add_key_gradients(
-    first: tl.tensor, heads: tl.tensor, padded_heads: tl.tensor, topk: tl.tensor, ordered: tl.tensor,
-    counts: tl.tensor, scratch: tl.tensor, scale: tl.tensor,
-    q: tl.tensor, q_token_stride: tl.tensor, q_head_stride: tl.tensor, grad: tl.tensor, dkv: tl.tensor,
-    HEAD_DIM: tl.constexpr, BLOCK_HEADS: tl.constexpr,
-) -> None:  # fmt: skip
-    current = Round(first, heads, padded_heads, topk, ordered, counts, scratch)
+    current: Round,
+    scale: tl.tensor,
+    q: Strided,
+    grad: tl.tensor,
+    dkv: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+) -> None:
     task = find_task(current, tl.program_id(0) // SLABS, BLOCK_HEADS)
     channels, rope = _channels_of(tl.program_id(0) % SLABS)
     head_ids = (task.first_head + tl.arange(0, BLOCK_HEADS)[:, None]).to(tl.int64)
-    live, starts = head_ids < heads, q + task.token * q_token_stride + head_ids * q_head_stride
+    live, starts = head_ids < current.heads, address(q, (task.token, head_ids))
     queries = tl.load(starts + channels, live, 0.0, eviction_policy="evict_first")
-    grads = tl.load(grad + (task.token * heads + head_ids) * 512 + channels, live, 0.0, eviction_policy="evict_first")
+    grads = tl.load(
+        grad + (task.token * current.heads + head_ids) * 512 + channels, live, 0.0, eviction_policy="evict_first"
+    )
     if HEAD_DIM == 576:
         rope_queries = tl.load(starts + rope, live, 0.0)
     begin, end = blocks_of_pass(task)

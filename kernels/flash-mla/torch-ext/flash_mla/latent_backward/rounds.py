@@ -23,7 +23,7 @@ KEY_BLOCK = tl.constexpr(64)
 
 
 class Round(NamedTuple):
-    """Every kernel starts with these fields, flat, because Triton specialises on each integer inside a tuple."""
+    """Pass it through `varying`, or each round would compile its own binaries."""
 
     first: Any  # token
     heads: Any
@@ -32,9 +32,6 @@ class Round(NamedTuple):
     ordered: Any  # [s_q, topk]: each token's valid indices, from `order_indices`
     counts: Any
     scratch: Any
-
-
-ROUND_VARIABLES = Round._fields[:4]
 
 
 class Task(NamedTuple):

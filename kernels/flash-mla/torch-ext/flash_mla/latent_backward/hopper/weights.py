@@ -1,4 +1,4 @@
-"""The weights and slopes of a round of sparse prefill's gradients; see `shared.rounds`.
+"""The weights and slopes of a round of sparse prefill's gradients; see `rounds`.
 
 A program has one token. Each of its one or two *weighers* keeps 64 heads' output gradients in registers and their
 queries in shared memory. That leaves room for a single block of keys, so the loader refills it panel by panel.
@@ -6,22 +6,20 @@ queries in shared memory. That leaves room for a single block of keys, so the lo
 
 from typing import NamedTuple
 
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, shared_memory_descriptor, tensor
-from triton.experimental.gluon.language.nvidia.hopper import (
-    async_copy,
-    fence_async_shared,
-    mbarrier,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from .._runtime import Device
-from ..shared.rounds import (
+from ..._runtime import Strided
+from ..._runtime.gluon import start_load, sync_warps
+from ..._runtime.ptx import opaque, run, uniform
+from ...latent.hopper.gather import finish_copies
+from ...latent.hopper.memory import PANELS
+from ...latent.hopper.scorer import QUERY_OPERAND
+from ...latent.hopper.softmax import HEADS, SCORES
+from ..rounds import (
     KEY_BLOCK,
-    ROUND_VARIABLES,
     Round,
     Task,
     find_task,
@@ -30,13 +28,7 @@ from ..shared.rounds import (
     weigh_pairs,
     weights_at,
 )
-from .barriers import new_barriers
-from .compat import start_load, sync_warps
-from .gather import finish_copies
-from .pipeline import PANELS
-from .ptx import opaque, run, uniform
-from .scorer import QUERY_OPERAND
-from .softmax import HEADS, SCORES
+from .protocol import Block, announce_panel, await_panel, claim_panel, guarded, release_panel
 
 LINES = constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 # What each thread stores: runs of 8 keys.
@@ -51,24 +43,6 @@ RUNS = constexpr(
 )
 
 
-def fill_round(
-    current: Round, tokens: int, scale: float, q: Tensor, kv: Tensor, grad: Tensor, coefficients: Tensor, device: Device
-) -> None:
-    weighers = min(current.padded_heads // 64, 2)
-    weigh_token[(tokens * (current.padded_heads // (64 * weighers)),)](
-        *current, scale, q, q.stride(0) // 8, q.stride(1) // 8, kv, kv.stride(0) // 8, grad, coefficients,
-        q.shape[2] // 64, weighers, num_warps=4, maxnreg=168 if weighers == 2 else 232, enable_fp_fusion=True,
-    )  # fmt: skip
-
-
-class Block(NamedTuple):
-    """Each has an entry for every panel of 64 channels."""
-
-    keys: shared_memory_descriptor
-    loaded: shared_memory_descriptor
-    released: shared_memory_descriptor
-
-
 class Heads(NamedTuple):
     """One token's."""
 
@@ -80,18 +54,18 @@ class Heads(NamedTuple):
 
 
 @gluon.jit
-def _load(block: Block, task: Task, kv: tensor, kv_stride: tensor) -> None:
+def _load(block: Block, task: Task, kv: Strided) -> None:
     PANEL_COUNT: constexpr = block.keys.shape[0]
     row = gl.arange(0, KEY_BLOCK, gl.SliceLayout(1, LINES))[:, None]
     positions = row & 33 | (row & 6) << 2 | (row & 24) >> 2  # see `_in_order`
     channels = gl.arange(0, 64, gl.SliceLayout(0, LINES))[None, :]
     slots = read_slots(task, positions)
     for number in range(gl.cdiv(task.count, KEY_BLOCK)):
-        starts, valid = kv + slots.to(gl.int64) * kv_stride * 8 + channels, slots >= 0
+        starts, valid = kv.data + slots.to(gl.int64) * kv.strides[0] * 8 + channels, slots >= 0
         for panel in gl.static_range(PANEL_COUNT):
-            mbarrier.wait(block.released.index(panel), number & 1 ^ 1)
+            claim_panel(block, panel, number)
             start_load(block.keys.index(panel), starts + 64 * panel, valid)
-            async_copy.mbarrier_arrive(block.loaded.index(panel), increment_count=False)
+            announce_panel(block, panel)
             if panel == 0:
                 slots = read_slots(task, (number + 1) * KEY_BLOCK + positions)
     finish_copies()
@@ -132,12 +106,6 @@ def _take_heads(heads: Heads, first: tensor, queries: shared_memory_descriptor) 
 
 
 @gluon.jit
-def _release(block: Block, PANEL: constexpr) -> None:
-    sync_warps()  # one thread arrives for all four warps
-    mbarrier.arrive(block.released.index(PANEL))
-
-
-@gluon.jit
 def _weigh(
     block: Block, queries: shared_memory_descriptor, task: Task, heads: Heads, scale: tensor, WEIGHER: constexpr
 ) -> None:
@@ -149,7 +117,7 @@ def _weigh(
     for number in range(uniform(gl.cdiv(task.count, KEY_BLOCK))):
         dots, products = gl.zeros([64, 64], gl.float32, SCORES), gl.zeros([64, 64], gl.float32, SCORES)
         for panel in gl.static_range(PANEL_COUNT):
-            mbarrier.wait(block.loaded.index(panel), number & 1)
+            await_panel(block, panel, number)
             keys = block.keys.index(opaque(panel)).permute((1, 0))
             dots = warpgroup_mma(queries.index(opaque(panel)), keys, dots, use_acc=panel > 0, is_async=True)
             if panel > 0:
@@ -157,40 +125,41 @@ def _weigh(
             if panel < 8:
                 products = warpgroup_mma(grads[panel], keys, products, use_acc=panel > 0, is_async=True)
             if panel > 0:
-                _release(block, panel - 1)
+                release_panel(block, panel - 1)
         dots, products = warpgroup_mma_wait(0, deps=[dots, products])
-        _release(block, PANEL_COUNT - 1)
+        release_panel(block, PANEL_COUNT - 1)
         weights, slopes = weigh_pairs(dots, products, scale, coefficients)
         target = weights_at(task, number) + 64 * WEIGHER * KEY_BLOCK
         _store(target, weights)
         _store(target + task.plane, slopes)
 
 
-@gluon.jit(do_not_specialize=(*ROUND_VARIABLES, "q_token_stride", "q_head_stride", "kv_stride"))
+@gluon.jit
 def weigh_token(
-    first: tensor, heads: tensor, padded_heads: tensor, topk: tensor, ordered: tensor,
-    counts: tensor, scratch: tensor, scale: tensor,
-    q: tensor, q_token_stride: tensor, q_head_stride: tensor, kv: tensor, kv_stride: tensor,
-    grad: tensor, coefficients: tensor, PANEL_COUNT: constexpr, WEIGHERS: constexpr,
-) -> None:  # fmt: skip
+    current: Round,
+    scale: tensor,
+    q: Strided,
+    kv: Strided,
+    grad: tensor,
+    coefficients: tensor,
+    PANEL_COUNT: constexpr,
+    WEIGHERS: constexpr,
+) -> None:
     """Strides count 8 channels."""
-    DTYPE: constexpr = q.dtype.element_ty
-    current = Round(first, heads, padded_heads, topk, ordered, counts, scratch)
+    DTYPE: constexpr = q.data.dtype.element_ty
     task = find_task(current, gl.program_id(0), 64 * WEIGHERS)
-    line = task.token * heads
-    own = Heads(heads, q + task.token * q_token_stride * 8, q_head_stride, grad + line * 512, coefficients + 3 * line)
+    line, first_query = task.token * current.heads, q.data + task.token * q.strides[0] * 8
+    own = Heads(current.heads, first_query, q.strides[1], grad + line * 512, coefficients + 3 * line)
     keys = gl.allocate_shared_memory(DTYPE, [PANEL_COUNT, 64, 64], PANELS)
     queries = gl.allocate_shared_memory(DTYPE, [PANEL_COUNT, 64, 64], PANELS)
-    block = Block(keys, new_barriers(PANEL_COUNT, 128), new_barriers(PANEL_COUNT, WEIGHERS))
+    block = guarded(keys, WEIGHERS)
     if WEIGHERS == 1:
-        gl.warp_specialize(
-            [(_load, (block, task, kv, kv_stride)), (_weigh, (block, queries, task, own, scale, 0))], [4], [232]
-        )
+        gl.warp_specialize([(_load, (block, task, kv)), (_weigh, (block, queries, task, own, scale, 0))], [4], [232])
     else:
         more_queries = gl.allocate_shared_memory(DTYPE, [PANEL_COUNT, 64, 64], PANELS)
         gl.warp_specialize(
             [
-                (_load, (block, task, kv, kv_stride)),
+                (_load, (block, task, kv)),
                 (_weigh, (block, queries, task, own, scale, 0)),
                 (_weigh, (block, more_queries, task, own, scale, 1)),
             ],

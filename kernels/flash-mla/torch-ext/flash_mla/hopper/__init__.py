@@ -1,1 +1,0 @@
-"""The Gluon path of the gradients and of variable-length attention."""

@@ -1,0 +1,1 @@
+"""The gradients of sparse prefill; `rounds` has the method."""

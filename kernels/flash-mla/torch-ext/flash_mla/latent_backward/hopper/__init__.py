@@ -1,0 +1,1 @@
+"""Sparse prefill's gradients in Gluon; `protocol` says who signals what."""

@@ -1,1 +1,0 @@
-"""Triton functions that both paths use, and their launches."""
