@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -51,6 +52,8 @@ class Operation:
         trace: `(call) -> results`. It checks the call and gives it to the registered op, whose body calls `run`.
             None for an operation that only such a body runs.
         differentiate: stands in for `trace` in an eager call that needs gradients.
+        track: `(call, run) -> results`, in place of `differentiate` where the forward pass is this very plan.
+            `run()` needs gradients to be off, and saves a second look at every tensor.
         growing: the fields whose value, or whose sizes and strides, may change with no need to plan again.
         settings: the environment variables that `plan` reads.
     """
@@ -62,12 +65,14 @@ class Operation:
         trace: Callable[[Any], Any] | None = None,
         *,
         differentiate: Callable[[Any], Any] | None = None,
+        track: Callable[[Any, Callable[[], Any]], Any] | None = None,
         growing: Sequence[str] = (),
         settings: Sequence[str] = (),
     ) -> None:
         self._plan = plan
         self._trace: Any = trace
         self._differentiate: Any = differentiate or trace
+        self._track = track
         self._growing = {fields._fields.index(name) for name in growing}
         self._grows = [name in growing for name in fields._fields]
         self._settings = [os.environ.encodekey(name) for name in (BACKEND, *settings)]
@@ -118,18 +123,21 @@ class Operation:
             addresses = []
         if not addresses:
             return self._trace(call)
-        if needs_gradients:
+        if not needs_gradients:
+            return self._look_up_and_run(call, tuple(key), addresses, is_in_op)
+        if self._track is None:
             return self._differentiate(call)
+        return self._track(call, partial(self._look_up_and_run, call, tuple(key), addresses, is_in_op))
 
-        whole_key = tuple(key)
-        runs = self._runs.get(whole_key, ()) if REHEARSED.get() is None else ()
+    def _look_up_and_run(self, call: tuple, key: tuple, addresses: list[int], is_in_op: bool) -> Any:
+        runs = self._runs.get(key, ()) if REHEARSED.get() is None else ()
         for run in runs:
             results = run(call, addresses)
             if results is not MISS:
                 if run is not runs[0]:
-                    self._keep_first(whole_key, run)
+                    self._keep_first(key, run)
                 return results
-        return self._plan_and_run(call, whole_key, addresses, is_in_op)
+        return self._plan_and_run(call, key, addresses, is_in_op)
 
     def _plan_and_run(self, call: tuple, key: tuple, addresses: list[int], is_in_op: bool) -> Any:
         if not is_in_op and any(isinstance(x, Tensor) and (x.is_meta or x.is_neg()) for x in call):
