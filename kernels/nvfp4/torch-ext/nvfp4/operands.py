@@ -111,4 +111,4 @@ def factor_tensor(factors: Any, device: torch.device) -> AnyTensor:
     """Checked factors as a registered op takes them."""
     if factors is None or isinstance(factors, Tensor):
         return factors
-    return torch.full((1,), factors, dtype=torch.float32, device=device)
+    return torch.full((1,), float(factors), dtype=torch.float32, device=device)

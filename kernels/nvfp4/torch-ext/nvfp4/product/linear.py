@@ -1,5 +1,6 @@
 """`linear_fp4` and `NVFP4Linear`: floating-point activations, a bias, and gradients."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -102,11 +103,11 @@ def _trace(call: Linear) -> Tensor:
     return ops.linear.default(call.x, call.bias, codes, scales, *factors)
 
 
-def _save(ctx: Any, weights: tuple[Any, ...], holds_bits: bool) -> None:
-    """`weights` has the fields of `_Weights`, which need not have been through their checks."""
+def _save(ctx: Any, codes: Tensor, scales: Tensor, alpha: Any, input_scale: Any, holds_bits: bool) -> None:
+    """As the caller gave them, since a planned call runs no check that would convert them."""
     if ctx.needs_input_grad[0]:
-        ctx.save_for_backward(*[field if isinstance(field, Tensor) else None for field in weights])
-        ctx.numbers, ctx.holds_bits = [None if isinstance(field, Tensor) else field for field in weights], holds_bits
+        device, ctx.holds_bits = codes.device, holds_bits
+        ctx.save_for_backward(codes, scales, factor_tensor(alpha, device), factor_tensor(input_scale, device))
 
 
 @once_differentiable
@@ -114,10 +115,9 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """Of `x` and `bias`, which are the first two inputs on either route."""
     x_gradient = bias_gradient = None
     if ctx.needs_input_grad[0]:
-        fields = zip(ctx.saved_tensors, ctx.numbers, strict=True)
-        saved = _Weights(*(number if tensor is None else tensor for tensor, number in fields))
-        codes, scales, *factors = _checked_weights(saved, ctx.holds_bits, 2 * saved.codes.shape[1], grad.device)
-        alpha, input_scale = (factor_tensor(factor, grad.device) for factor in factors)
+        saved = _Weights(*ctx.saved_tensors)
+        depth = 2 * saved.codes.shape[1]
+        codes, scales, alpha, input_scale = _checked_weights(saved, ctx.holds_bits, depth, grad.device)
         if input_scale is not None:
             alpha = input_scale if alpha is None else alpha * input_scale
         x_gradient = grad @ ops.dequantize.default(codes, scales, alpha, _TILED, grad.dtype)
@@ -128,9 +128,10 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 class _EagerLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, call: Linear) -> Tensor:
-        _save(ctx, (call.codes, call.scales, call.alpha, call.input_scale), call.holds_bits)
-        return LINEAR.run(call, False)
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, call: Linear, run: Callable[[], Tensor]) -> Tensor:
+        out = run()
+        _save(ctx, call.codes, call.scales, call.alpha, call.input_scale, call.holds_bits)
+        return out
 
     backward = staticmethod(_gradients)  # type: ignore[assignment]
 
@@ -142,7 +143,7 @@ LINEAR = Operation(
     Linear,
     _plan,
     _trace,
-    differentiate=lambda call: _apply(call.x, call.bias, call),
+    track=lambda call, run: _apply(call.x, call.bias, call, run),
     growing=("x", "alpha", "input_scale"),
     settings=(TENSOR_CORES,),
 )
@@ -166,7 +167,8 @@ def _linear(
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _save(ctx, inputs[2:], False)
+    _, _, codes, scales, alpha, input_scale = inputs
+    _save(ctx, codes, scales, alpha, input_scale, False)
 
 
 torch.library.register_autograd(add_op_namespace_prefix("linear"), _gradients, setup_context=_save_inputs)

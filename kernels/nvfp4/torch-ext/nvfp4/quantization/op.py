@@ -132,15 +132,14 @@ def _through_op(call: Quantize) -> list[Tensor]:
 
 
 def _operation(fields: type, results: Callable[[Any, Quantizer], Any]) -> Operation:
-    operation: Operation = Operation(
+    return Operation(
         fields,
         lambda plan, call: results(call, partial(quantize, plan)),
         lambda call: results(call, _through_op),
         # Codes have no gradient, so autograd need not see the call.
-        differentiate=torch.no_grad()(lambda call: operation.run(call, False)),
+        track=torch.no_grad()(lambda call, run: run()),
         growing=("x", "global_scale"),
     )
-    return operation
 
 
 NVFP4_QUANTIZE = _operation(NVFP4Quantize, _nvfp4_results)
