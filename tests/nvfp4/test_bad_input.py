@@ -1,10 +1,13 @@
 """Each error names the argument and its value, and comes before any launch."""
 
+import inspect
+import math
+
 import pytest
 import torch
 
 from dropin.paths import watching_launches
-from dropin.suites.nvfp4.cases import Dequantize, Interleave, Linear, Product, Quantize
+from dropin.suites.nvfp4.cases import Dequantize, Interleave, Linear, Product, Quantize, RowSplit
 
 MM, LINEAR, DECODE = Product(5, 32, 64), Linear(5, 32, 64), Dequantize(5, 64)
 QUANTIZE, FLAGGED = Quantize((5, 64)), Quantize((5, 64), global_scale="inverted")
@@ -46,6 +49,8 @@ FAULTS = [
     (LINEAR, {"input_global_scale": 0}, "input_global_scale must be positive, got 0"),
     (QUANTIZE, {"a_global_sf": float("nan")}, "a_global_sf must be finite, got nan"),
     (DECODE, {"is_sf_swizzled_layout": False}, r"\[5, 4\] scales in layout_linear, got shape \[128, 4\]"),
+    (QUANTIZE, {"a_global_sf": 1e-50}, "a_global_sf must be positive in float32, got 1e-50"),
+    (QUANTIZE, {"sfLayout": torch.zeros(2)}, r"sfLayout must be.*got tensor\(\[0., 0.\]\)"),
     (QUANTIZE, {"sfLayout": 3}, "sfLayout must be.*got 3"),
     (QUANTIZE, {"do_shuffle": True}, "do_shuffle must be False, got True"),
     (QUANTIZE, {"sf_vec_size": 32}, "sf_vec_size must be 16, got 32"),
@@ -68,6 +73,45 @@ def test_refused(nvfp4, draw, case, changes, message):
     with watching_launches(launched.append), pytest.raises(ValueError, match=message):
         problem.call(nvfp4, **changed)
     assert not launched
+
+
+WRAPPERS = [RowSplit(function, MM) for function in ("_mm_fp4", "_mm_fp4_chunked", "_mm_fp4_row_split")]
+SCALES = [
+    *((case, "alpha") for case in (MM, LINEAR, *WRAPPERS)),
+    (LINEAR, "input_global_scale"),
+    (QUANTIZE, "a_global_sf"),
+    (FLAGGED, "global_scale"),
+    (DECODE, "global_scale_tensor"),
+]
+
+
+@pytest.mark.parametrize(("case", "name"), SCALES, ids=range(len(SCALES)))
+def test_a_scale_must_be_finite_even_after_one_that_was(nvfp4, draw, case, name):
+    problem, launched = draw(case), []
+    problem.call(nvfp4, **{name: 2.0})
+    for scale in (math.nan, math.inf, -math.inf, 1e39):
+        with watching_launches(launched.append), pytest.raises(ValueError, match=f"^{name} must be finite") as error:
+            problem.call(nvfp4, **{name: scale})
+        assert str(error.value).endswith(f"got {scale}") and not launched
+
+
+@pytest.mark.parametrize("case", [MM, QUANTIZE, FLAGGED, DECODE, *WRAPPERS], ids=range(7))
+def test_a_tensor_of_many_elements_is_no_flag(nvfp4, draw, device, case):
+    problem, launched = draw(case), []
+    parameters = inspect.signature(getattr(nvfp4, problem.function)).parameters.values()
+    flags = {parameter.name for parameter in parameters if parameter.annotation in (bool, bool | None)}
+    flags |= {name for name, value in problem.arguments.items() if isinstance(value, bool)}
+    assert flags
+    for name in flags:
+        message = rf"^{name} must be True or False, got a Tensor of shape \[3\]"
+        with watching_launches(launched.append), pytest.raises(TypeError, match=message):
+            problem.call(nvfp4, **{name: torch.ones(3, dtype=torch.bool, device=device)})
+    assert not launched
+
+
+def test_a_tensor_of_one_element_is_a_flag(nvfp4, draw):
+    problem = draw(Product(9, 16, 64, small_tiles=True))
+    assert torch.equal(*problem.call(nvfp4, use_8x4_sf_layout=torch.tensor(True)), *problem.call(nvfp4))
 
 
 def test_out_with_overlapping_rows(nvfp4, draw, device):

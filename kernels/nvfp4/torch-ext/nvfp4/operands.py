@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._runtime import AnyTensor, Scalar, check_number, check_strided, is_tensor
+from ._runtime import AnyTensor, Scalar, check_number, check_strided, checked_flag, is_tensor
 from .layouts import BLOCK, SfLayout, scale_shape
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -15,6 +15,7 @@ FLOATS = (*HALVES, torch.float32, torch.float64)
 CODE_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
 SCALE_DTYPES = (torch.uint8, torch.float8_e4m3fn)
 
+_FLOAT32_LEAST = 2.0**-149
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
@@ -26,8 +27,14 @@ def check_dtype(name: str, tensor: AnyTensor, dtypes: Sequence[torch.dtype]) -> 
 
 
 def check_option(name: str, value: object, allowed: Sequence[object], reason: str = "") -> None:
-    if value not in allowed:
+    # Comparing a tensor of several elements would raise, and name nothing.
+    if (isinstance(value, Tensor) and value.numel() != 1) or value not in allowed:
         raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}, got {value!r}{reason and ': '}{reason}")
+
+
+def require_flag(name: str, value: object, wanted: bool, reason: str) -> None:
+    if checked_flag(name, value) != wanted:
+        raise ValueError(f"{name} must be {wanted}, got {value!r}: {reason}")
 
 
 def check_block_size(name: str, size: int) -> None:
@@ -104,6 +111,8 @@ def checked_global_scale(name: str, scale: Any, device: torch.device, count: int
         check_number(name, scale)
         if not scale > 0:
             raise ValueError(f"{name} must be positive, got {scale}")
+        if scale < _FLOAT32_LEAST:
+            raise ValueError(f"{name} must be positive in float32, got {scale}")
     return checked_factors(name, scale, device, count)
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ._ops import add_op_namespace_prefix, ops
+from ._runtime import checked_flag
 from .layouts import TILE_ROWS, round_up, row_chunks
 from .operands import check_option, checked_factors, factor_tensor
 from .product.api import mm_fp4
@@ -20,7 +21,7 @@ _POLICY_VARIABLE = "FASTVIDEO_NVFP4_MM_ROW_SPLIT"
 _LEAST_SPLIT_ROWS = 16384
 _PARTS_BY_DEPTH_AND_COLUMNS = {(14336, 5376): 2}
 _TIMED_PARTS = (1, 2, 4)
-_DEFAULT_OPTIONS = {"block_size": 16, "use_8x4_sf_layout": False, "backend": "auto", "use_nvfp4": True}
+_DEFAULT_OPTIONS: dict[str, Any] = {"block_size": 16, "use_8x4_sf_layout": False, "backend": "auto", "use_nvfp4": True}
 
 _fastest_parts: dict[tuple[object, ...], int] = {}
 
@@ -55,6 +56,18 @@ def _checked_for_op(
     return factor_tensor(checked_factors("alpha", alpha, a.device), a.device)
 
 
+def _checked_options(
+    block_size: int, use_8x4_sf_layout: bool, backend: str, use_nvfp4: bool
+) -> tuple[int, bool, str, bool]:
+    """The op's own refusal of a flag would be a `RuntimeError`."""
+    return (
+        block_size,
+        checked_flag("use_8x4_sf_layout", use_8x4_sf_layout),
+        backend,
+        checked_flag("use_nvfp4", use_nvfp4),
+    )
+
+
 def _product(*arguments: Any) -> Tensor:
     """`ops.mm_fp4`, whose errors would name the scales as FlashInfer does."""
     try:
@@ -70,13 +83,14 @@ def _mm_fp4(
     """`mm_fp4`, split by rows if the backend is "cudnn", `a` is tall and FASTVIDEO_NVFP4_MM_ROW_SPLIT opts in."""
     if unknown := [name for name in kwargs if name not in _DEFAULT_OPTIONS]:
         raise TypeError(f"_mm_fp4 got unexpected keyword arguments {unknown}")
-    options = {**_DEFAULT_OPTIONS, **kwargs}
+    given = {**_DEFAULT_OPTIONS, **kwargs}
+    options = _checked_options(**given)
     alpha = _checked_for_op(a, b, a_scale, b_scale, alpha)
     _register_ops_once()
-    may_split = out is None and options["backend"] == "cudnn" and not torch.compiler.is_compiling()
+    may_split = out is None and given["backend"] == "cudnn" and not torch.compiler.is_compiling()
     if may_split and a.shape[0] >= _LEAST_SPLIT_ROWS and _policy() != "off":
-        return _mm_fp4_row_split(a, b, a_scale, b_scale, alpha, out_dtype, *options.values())
-    return _product(a, b, a_scale, b_scale, alpha, out_dtype, out, *options.values())
+        return _mm_fp4_row_split(a, b, a_scale, b_scale, alpha, out_dtype, *options)
+    return _product(a, b, a_scale, b_scale, alpha, out_dtype, out, *options)
 
 
 def _mm_fp4_row_chunks(a: Tensor, a_scale: Tensor, parts: int) -> list[tuple[Tensor, Tensor]]:
@@ -93,7 +107,7 @@ def _mm_fp4_chunked(
     """The products of `_mm_fp4_row_chunks`, concatenated."""
     alpha = _checked_for_op(a, b, a_scale, b_scale, alpha)
     chunks = [] if parts == 1 else _mm_fp4_row_chunks(a, a_scale, parts)
-    options = (out_dtype, None, block_size, use_8x4_sf_layout, backend, use_nvfp4)
+    options = (out_dtype, None, *_checked_options(block_size, use_8x4_sf_layout, backend, use_nvfp4))
     if len(chunks) <= 1:
         return _product(a, b, a_scale, b_scale, alpha, *options)
     padded_rows = round_up(len(a), 8 if use_8x4_sf_layout else TILE_ROWS)
@@ -107,9 +121,9 @@ def _mm_fp4_row_split(
     block_size: int, use_8x4_sf_layout: bool, backend: str, use_nvfp4: bool,
 ) -> Tensor:  # fmt: skip
     """`_mm_fp4_chunked`, in as many parts as FASTVIDEO_NVFP4_MM_ROW_SPLIT chooses."""
+    options = _checked_options(block_size, use_8x4_sf_layout, backend, use_nvfp4)
 
     def in_parts(parts: int) -> Tensor:
-        options = (block_size, use_8x4_sf_layout, backend, use_nvfp4)
         return _mm_fp4_chunked(a, b, a_scale, b_scale, alpha, out_dtype, *options, parts)
 
     has_scale_rows = not use_8x4_sf_layout and a_scale.dim() == 2 and len(a_scale) >= len(a)

@@ -35,7 +35,21 @@ def mm_fp4(
         out: [M, N] to fill and return.
         backend, enable_pdl, skip_check: hints that change nothing, but that "trtllm" is refused.
     """
-    call = Matmul(a, b, a_descale, b_descale, alpha, out_dtype, out, block_size, use_8x4_sf_layout, backend, use_nvfp4)
+    call = Matmul(
+        a,
+        b,
+        a_descale,
+        b_descale,
+        alpha,
+        out_dtype,
+        out,
+        block_size,
+        use_8x4_sf_layout,
+        backend,
+        use_nvfp4,
+        enable_pdl,
+        skip_check,
+    )
     product = MATMUL(call)
     if out is not None and not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version(out)  # so that autograd notices if it had saved this tensor

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._ops import add_op_namespace_prefix, ops
-from .._runtime import AnyTensor, Operand, Operation, Plan, check_tensor
+from .._runtime import AnyTensor, Operand, Operation, Plan, check_tensor, checked_flag
 from ..layouts import Matrix, SfLayout
 from ..operands import (
     HALVES,
@@ -18,6 +18,7 @@ from ..operands import (
     checked_factors,
     checked_scales,
     factor_tensor,
+    require_flag,
     with_adjacent_columns,
 )
 from .op import TENSOR_CORES, multiply
@@ -38,6 +39,8 @@ class Matmul(NamedTuple):
     use_8x4_sf_layout: bool
     backend: str
     use_nvfp4: bool
+    enable_pdl: bool
+    skip_check: bool
 
 
 class _Checked(NamedTuple):
@@ -53,10 +56,13 @@ class _Checked(NamedTuple):
 def _checked(call: Matmul) -> _Checked:
     backend, out_dtype, out = call.backend, call.out_dtype, call.out
     check_block_size("block_size", call.block_size)
-    check_option("use_nvfp4", call.use_nvfp4, (True,), "MXFP4 is not supported")
+    checked_flag("enable_pdl", call.enable_pdl)
+    checked_flag("skip_check", call.skip_check)
+    require_flag("use_nvfp4", call.use_nvfp4, True, "MXFP4 is not supported")
     check_option("backend", backend, _BACKENDS, "its shuffled weights are not supported" if backend == "trtllm" else "")
     check_option("out_dtype", out_dtype, HALVES)
-    layout = int(SfLayout.layout_8x4 if call.use_8x4_sf_layout else SfLayout.layout_128x4)
+    is_8x4 = checked_flag("use_8x4_sf_layout", call.use_8x4_sf_layout)
+    layout = int(SfLayout.layout_8x4 if is_8x4 else SfLayout.layout_128x4)
     a = checked_codes("a", call.a, ("M", "K / 2"))
     (rows, pairs), device = a.shape, a.device
     b = checked_codes("b", call.b, (pairs, "N"), device)

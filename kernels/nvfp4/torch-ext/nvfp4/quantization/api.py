@@ -36,6 +36,7 @@ def nvfp4_quantize(
             sfLayout,
             do_shuffle,
             sf_vec_size,
+            enable_pdl,
             backend,
             per_token_activation,
             expanded_idx_to_permuted_idx,
@@ -64,6 +65,7 @@ def fp4_quantize(
             is_sf_swizzled_layout,
             is_sf_8x4_layout,
             is_global_scale_inversed,
+            enable_pdl,
             backend,
         )
     )

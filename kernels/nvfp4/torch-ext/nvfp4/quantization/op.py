@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._ops import add_op_namespace_prefix, ops
-from .._runtime import AnyTensor, Operation, Plan
+from .._runtime import AnyTensor, Operation, Plan, checked_flag
 from ..layouts import BLOCK, layout_from_flags, scale_shape
 from ..operands import (
     HALVES,
@@ -20,6 +20,7 @@ from ..operands import (
     check_option,
     checked_global_scale,
     factor_tensor,
+    require_flag,
 )
 from .records import PATHS, Rounding
 
@@ -33,6 +34,7 @@ class NVFP4Quantize(NamedTuple):
     layout: int
     do_shuffle: bool
     sf_vec_size: int
+    enable_pdl: bool | None
     backend: str
     per_token_activation: bool
     expanded_idx_to_permuted_idx: AnyTensor | None
@@ -46,6 +48,7 @@ class FP4Quantize(NamedTuple):
     is_sf_swizzled_layout: bool
     is_sf_8x4_layout: bool
     is_global_scale_inversed: bool
+    enable_pdl: bool | None
     backend: str
 
 
@@ -64,13 +67,14 @@ Quantizer = Callable[[Quantize], Sequence[AnyTensor]]
 
 def _nvfp4_results(call: NVFP4Quantize, quantizer: Quantizer) -> tuple[AnyTensor, ...]:
     check_option("sfLayout", call.layout, (0, 1, 2))
-    check_option("do_shuffle", call.do_shuffle, (False,), "the shuffled layout of TensorRT-LLM is not supported")
+    require_flag("do_shuffle", call.do_shuffle, False, "the shuffled layout of TensorRT-LLM is not supported")
     if call.expanded_idx_to_permuted_idx is not None:
         given = type(call.expanded_idx_to_permuted_idx).__name__
         raise ValueError(f"expanded_idx_to_permuted_idx must be None, got a {given}: permute the rows of a instead")
     check_block_size("sf_vec_size", call.sf_vec_size)
+    checked_flag("enable_pdl", call.enable_pdl)
     check_option("backend", call.backend, _BACKENDS)
-    per_token = bool(call.per_token_activation)
+    per_token = checked_flag("per_token_activation", call.per_token_activation)
     return _results(
         Quantize(call.x, call.global_scale, int(call.layout), False, per_token), "a", "a_global_sf", quantizer
     )
@@ -78,12 +82,13 @@ def _nvfp4_results(call: NVFP4Quantize, quantizer: Quantizer) -> tuple[AnyTensor
 
 def _fp4_results(call: FP4Quantize, quantizer: Quantizer) -> tuple[AnyTensor, ...]:
     check_block_size("sf_vec_size", call.sf_vec_size)
-    check_option("sf_use_ue8m0", call.sf_use_ue8m0, (False,), "MXFP4 is not supported")
+    require_flag("sf_use_ue8m0", call.sf_use_ue8m0, False, "MXFP4 is not supported")
+    checked_flag("enable_pdl", call.enable_pdl)
     check_option("backend", call.backend, _BACKENDS)
     if call.global_scale is None:
         raise ValueError("global_scale is required for NVFP4, got None")
     layout = layout_from_flags(call.is_sf_swizzled_layout, call.is_sf_8x4_layout)
-    inverted = bool(call.is_global_scale_inversed)
+    inverted = checked_flag("is_global_scale_inversed", call.is_global_scale_inversed)
     return _results(Quantize(call.x, call.global_scale, layout, inverted), "input", "global_scale", quantizer)
 
 
@@ -128,7 +133,8 @@ def quantize(plan: Plan, call: Quantize) -> list[AnyTensor]:
 
 
 def _through_op(call: Quantize) -> list[Tensor]:
-    return ops.quantize.default(call.x, factor_tensor(call.global_scale, call.x.device), *call[2:])
+    global_scale = factor_tensor(call.global_scale, call.x.device)
+    return ops.quantize.default(call.x, global_scale, call.layout, call.inverted, call.per_token)
 
 
 def _operation(fields: type, results: Callable[[Any, Quantizer], Any]) -> Operation:
