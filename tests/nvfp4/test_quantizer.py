@@ -45,6 +45,14 @@ def test_edges_of_the_scale(api, device, values, global_scale, codes, scale):
     assert quantize_block(api, device, values, global_scale) == (codes + [0] * (16 - len(codes)), scale)
 
 
+def test_e4m3_is_in_units_of_six_over_the_global_scale(api, device):
+    x = torch.tensor([[2.0, -1, *[0] * 14]], device=device).to(torch.float8_e4m3fn)
+    codes, scales = api.nvfp4_quantize(x, 448.0, 2)
+    assert (codes[0, 0].item(), scales.item()) == (0xD7, 0x40)
+    values = api.e2m1_and_ufp8sf_scale_to_float(codes, scales, 1 / 448, is_sf_swizzled_layout=False)
+    assert values[0, 0].item() == pytest.approx(2 * 6 / 448)
+
+
 def test_decoding(api, device):
     codes = torch.tensor([[0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE]], dtype=torch.uint8, device=device)
     scale = torch.tensor([[0x44]], dtype=torch.uint8, device=device)

@@ -51,6 +51,8 @@ def _quantize(x: Tensor, global_scale: Tensor, layout: int) -> tuple[Tensor, Ten
         codes, scales = _quantize(x.mT, global_scale, layout)
         return codes.mT, scales.mT
     blocks = x.float().reshape(x.shape[:-1].numel(), x.shape[-1] // 16, 16)
+    if x.dtype == torch.float8_e4m3fn:
+        blocks = blocks * (torch.full_like(global_scale, 6) / global_scale)[:, :, None]
     absmax = blocks.abs().amax(2)
     wanted = (absmax * (global_scale * (1 / 6))).where(absmax != 0, 0)
     scales = wanted.clamp(max=448).to(torch.float8_e4m3fn)
@@ -81,6 +83,7 @@ def nvfp4_quantize(
         return _quantize(a, _column(a_global_sf, a), sfLayout)
     along = -2 if a.dim() > 1 and a.stride(-2) == 1 and a.stride(-1) != 1 else -1
     row_scales = a.float().abs().amax(along).reshape(-1, 1) * _column(a_global_sf, a)
+    a = a.half() if a.dtype == torch.float8_e4m3fn else a  # exactly, and so that it is not rescaled
     return *_quantize(a, row_scales.reciprocal(), sfLayout), row_scales.flatten()
 
 

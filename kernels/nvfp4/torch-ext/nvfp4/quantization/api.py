@@ -23,6 +23,7 @@ def nvfp4_quantize(
 
     Args:
         a: [..., K]. A column-major matrix is quantised as its transpose, and the results are transposed back.
+            Values in e4m3 are first multiplied by `6 / a_global_sf`, unless `per_token_activation` is set.
         a_global_sf: the global scale, usually `2688 / a.float().abs().max()`: one element, or one for each row.
         sfLayout: how the scales are arranged.
         per_token_activation: give each row the global scale `1 / (its largest magnitude * a_global_sf)`, where

@@ -1,5 +1,7 @@
 """The launches of each kind of work."""
 
+import torch
+
 from ..._runtime import Options, Plan, Strided, varying
 from ...layouts import BLOCK, SfLayout, scale_shape
 from ..decoder import Source
@@ -38,6 +40,8 @@ def _round(plan: Plan, call: Rounding) -> None:
         size=quantizer.Extent(varying(rows), depth // BLOCK),
         padded=quantizer.Extent(varying(padded_rows), padded_blocks),
         LAYOUT=call.layout,
+        # FlashInfer takes e4m3 values to be in units of 6 / global_scale. A row's own scale cannot define them.
+        RESCALES=call.x.dtype == torch.uint8 and call.row_scales is None,
     )
 
 

@@ -42,6 +42,14 @@ def _load_eight(starts: tl.tensor, mask: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _times(columns: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    products = ()
+    for i in tl.static_range(8):
+        products += (columns[i] * factor,)
+    return products
+
+
+@triton.jit
 def _pack(columns: tl.tuple, multiplier: tl.tensor) -> tl.tensor:
     """Eight columns' codes, as one word. Masking once for all eight keeps the kernel as fast as memory."""
     magnitudes, signs = tl.zeros(multiplier.shape, tl.uint32), tl.zeros(multiplier.shape, tl.uint32)
@@ -62,6 +70,7 @@ def quantize_tile(
     size: Extent,
     padded: Extent,
     LAYOUT: tl.constexpr,
+    RESCALES: tl.constexpr,
 ) -> None:
     """Padding loads as zero, and so gets the scale zero."""
     row, first = tile_of_program(padded.blocks, TILE_ROWS, TILE_BLOCKS)
@@ -77,6 +86,9 @@ def quantize_tile(
     global_scale = load_factors(global_scales, row[:, None], size.rows, 1.0)
     if inverted:
         global_scale = tl.div_rn(1.0, global_scale)
+    if RESCALES:
+        factor = tl.div_rn(6.0, global_scale)
+        low, high, absmax = _times(low, factor), _times(high, factor), absmax * factor
     # A matrix of zeros has the global scale 2688 / 0, and must not become NaN.
     wanted = absmax * tl.where(absmax == 0, 0.0, global_scale * (1 / 6))
     is_nan = wanted != wanted
