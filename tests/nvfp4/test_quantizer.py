@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -85,6 +86,14 @@ def test_per_token_scales_decode_rows_of_any_size(nvfp4, device):
     codes, scales, row_scales = nvfp4.nvfp4_quantize(x.bfloat16(), 1 / 2688, 1, per_token_activation=True)
     values = nvfp4.e2m1_and_ufp8sf_scale_to_float(codes, scales, row_scales, is_sf_8x4_layout=True)
     assert ((values - x).norm(dim=1) <= 0.12 * x.norm(dim=1)).all()
+
+
+def test_per_token_scales_are_three_divisions(api, device):
+    largest, base, one = np.arange(1, 33, dtype=np.float32), np.float32(1 / 2688), np.float32(1)
+    expected = one / (one / base / largest)
+    assert (expected != largest * base).any()
+    x = torch.tensor(largest, device=device)[:, None].repeat(1, 16).half()
+    assert api.nvfp4_quantize(x, 1 / 2688, per_token_activation=True)[2].tolist() == expected.tolist()
 
 
 def test_a_column_major_matrix_is_ready_to_be_b(nvfp4, draw):

@@ -82,9 +82,9 @@ def nvfp4_quantize(
     if not per_token_activation:
         return _quantize(a, _column(a_global_sf, a), sfLayout)
     along = -2 if a.dim() > 1 and a.stride(-2) == 1 and a.stride(-1) != 1 else -1
-    row_scales = a.float().abs().amax(along).reshape(-1, 1) * _column(a_global_sf, a)
+    global_scales = _column(a_global_sf, a).reciprocal() / a.float().abs().amax(along).reshape(-1, 1)
     a = a.half() if a.dtype == torch.float8_e4m3fn else a  # exactly, and so that it is not rescaled
-    return *_quantize(a, row_scales.reciprocal(), sfLayout), row_scales.flatten()
+    return *_quantize(a, global_scales, sfLayout), global_scales.reciprocal().flatten()
 
 
 def fp4_quantize(

@@ -26,8 +26,8 @@ def nvfp4_quantize(
             Values in e4m3 are first multiplied by `6 / a_global_sf`, unless `per_token_activation` is set.
         a_global_sf: the global scale, usually `2688 / a.float().abs().max()`: one element, or one for each row.
         sfLayout: how the scales are arranged.
-        per_token_activation: give each row the global scale `1 / (its largest magnitude * a_global_sf)`, where
-            `a_global_sf` is usually 1 / 2688. The denominators are returned as a third result, float32 [rows].
+        per_token_activation: give each row the global scale `(1 / a_global_sf) / its largest magnitude`, where
+            `a_global_sf` is usually 1 / 2688. Their reciprocals are returned as a third result, float32 [rows].
         enable_pdl, backend: hints that change nothing.
     """
     return NVFP4_QUANTIZE(

@@ -22,19 +22,26 @@ def build(plan: Plan, call: Rounding | Decoding | Tiling) -> None:
 
 def _round(plan: Plan, call: Rounding) -> None:
     (rows, depth), (padded_rows, padded_blocks) = call.x.shape, call.scales.shape
-    x, global_scales, inverted = Strided.of_rows(call.x), Factors.of(call.global_scale), call.inverted
+    x, global_scale = Strided.of_rows(call.x), call.global_scale
     if call.row_scales is not None:
+        global_scale = call.row_scales.new_empty((rows,))
         plan.launch(
-            quantizer.scale_of_row, (rows,), Options(), x=x, depth=depth, factor=global_scales, out=call.row_scales
+            quantizer.scale_of_row,
+            (rows,),
+            Options(),
+            x=x,
+            depth=depth,
+            factor=Factors.of(call.global_scale),
+            global_scales=global_scale,
+            reciprocals=call.row_scales,
         )
-        global_scales, inverted = Factors.of(call.row_scales), True
     plan.launch(
         quantizer.quantize_tile,
         grid_of_tiles(call.scales.shape, quantizer.TILE_ROWS.value, quantizer.TILE_BLOCKS.value),
         Options(warps=1),  # which needs no shared memory
         x=x,
-        global_scales=global_scales,
-        inverted=int(inverted),
+        global_scales=Factors.of(global_scale),
+        inverted=int(call.inverted),
         codes=call.codes,
         scales=call.scales,
         size=quantizer.Extent(varying(rows), depth // BLOCK),

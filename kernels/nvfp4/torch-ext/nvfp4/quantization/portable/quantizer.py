@@ -107,8 +107,10 @@ def quantize_tile(
 
 
 @triton.jit
-def scale_of_row(x: Strided, depth: tl.tensor, factor: Factors, out: tl.tensor) -> None:
-    """A row's largest magnitude, times `factor`."""
+def scale_of_row(
+    x: Strided, depth: tl.tensor, factor: Factors, global_scales: tl.tensor, reciprocals: tl.tensor
+) -> None:
+    """Its three divisions are those of FlashInfer's exact mode. One product would differ in the last bit."""
     STEP: tl.constexpr = 2048
     row = tl.program_id(0).to(tl.int64)
     largest = tl.zeros([STEP], tl.int32)
@@ -117,4 +119,7 @@ def scale_of_row(x: Strided, depth: tl.tensor, factor: Factors, out: tl.tensor) 
         # Magnitudes order as their bits do, and NaN then wins the maximum.
         bits = _load(address(x, (row,)) + column, column < depth).to(tl.int32, bitcast=True)
         largest = tl.maximum(largest, bits & 0x7FFFFFFF)
-    tl.store(out + row, tl.max(largest).to(tl.float32, bitcast=True) * load_factors(factor, 0, 1, 0.0))
+    absmax = tl.max(largest).to(tl.float32, bitcast=True)
+    global_scale = tl.div_rn(tl.div_rn(1.0, load_factors(factor, 0, 1, 0.0)), absmax)
+    tl.store(global_scales + row, global_scale)
+    tl.store(reciprocals + row, tl.div_rn(1.0, global_scale))
