@@ -1,6 +1,7 @@
 """The format itself, in literal bytes, since the kernel and its reference could share a misreading."""
 
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -94,6 +95,20 @@ def test_per_token_scales_are_three_divisions(api, device):
     assert (expected != largest * base).any()
     x = torch.tensor(largest, device=device)[:, None].repeat(1, 16).half()
     assert api.nvfp4_quantize(x, 1 / 2688, per_token_activation=True)[2].tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("global_scale", ["usual", "inverted"])
+def test_four_over_six_warns_while_it_is_set(nvfp4, draw, monkeypatch, compile_whole, global_scale):
+    problem = draw(Quantize((3, 32), global_scale=global_scale))
+    function = getattr(nvfp4, problem.function)
+    monkeypatch.setenv("FLASHINFER_NVFP4_4OVER6", "0")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "FLASHINFER")
+        expected = problem.call(nvfp4)
+    monkeypatch.setenv("FLASHINFER_NVFP4_4OVER6", "1")
+    for each in (function, function, compile_whole(function)):
+        with pytest.warns(RuntimeWarning, match="FLASHINFER_NVFP4_4OVER6=1 is not supported"):
+            assert all(map(torch.equal, problem.call_function(each), expected))
 
 
 def test_a_column_major_matrix_is_ready_to_be_b(nvfp4, draw):

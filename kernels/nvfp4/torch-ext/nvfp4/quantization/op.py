@@ -1,6 +1,8 @@
 """The two quantisers, which differ only in how they spell their options."""
 
 import math
+import os
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,6 +28,7 @@ from .records import PATHS, Rounding
 
 _INPUT_DTYPES = (*HALVES, torch.float32, torch.float8_e4m3fn)
 _BACKENDS = ("cuda", "cute-dsl")
+_FOUR_OVER_SIX = "FLASHINFER_NVFP4_4OVER6"
 
 
 class NVFP4Quantize(NamedTuple):
@@ -132,6 +135,17 @@ def quantize(plan: Plan, call: Quantize) -> list[AnyTensor]:
     return outputs
 
 
+def _warn_of_four_over_six() -> None:
+    message = f"{_FOUR_OVER_SIX}=1 is not supported: every block's largest magnitude is mapped to 6, never to 4."
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _plan(plan: Plan, call: Quantize) -> list[AnyTensor]:
+    if os.environ.get(_FOUR_OVER_SIX) == "1":
+        plan.call(_warn_of_four_over_six)  # at each call, so that the caller's filters decide how often
+    return quantize(plan, call)
+
+
 def _through_op(call: Quantize) -> list[Tensor]:
     global_scale = factor_tensor(call.global_scale, call.x.device)
     return ops.quantize.default(call.x, global_scale, call.layout, call.inverted, call.per_token)
@@ -140,17 +154,18 @@ def _through_op(call: Quantize) -> list[Tensor]:
 def _operation(fields: type, results: Callable[[Any, Quantizer], Any]) -> Operation:
     return Operation(
         fields,
-        lambda plan, call: results(call, partial(quantize, plan)),
+        lambda plan, call: results(call, partial(_plan, plan)),
         lambda call: results(call, _through_op),
         # Codes have no gradient, so autograd need not see the call.
         track=torch.no_grad()(lambda call, run: run()),
         growing=("x", "global_scale"),
+        settings=(_FOUR_OVER_SIX,),
     )
 
 
 NVFP4_QUANTIZE = _operation(NVFP4Quantize, _nvfp4_results)
 FP4_QUANTIZE = _operation(FP4Quantize, _fp4_results)
-_QUANTIZE = Operation(Quantize, quantize, growing=("x", "global_scale"))
+_QUANTIZE = Operation(Quantize, _plan, growing=("x", "global_scale"), settings=(_FOUR_OVER_SIX,))
 
 torch.library.define(
     add_op_namespace_prefix("quantize"),
