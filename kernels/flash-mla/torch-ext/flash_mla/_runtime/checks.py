@@ -64,6 +64,7 @@ def checked_flag(name: str, value: Any) -> bool:
     """The truth of a flag. A tensor or an array has one only if it has one element."""
     if value is True or value is False:
         return value
-    if hasattr(value, "shape") and math.prod(value.shape) != 1:
+    # torch.compile cannot look for an attribute of a dynamic integer.
+    if not isinstance(value, int) and hasattr(value, "shape") and math.prod(value.shape) != 1:
         raise TypeError(f"{name} must be True or False, got a {type(value).__name__} of shape {list(value.shape)}")
     return bool(value)
