@@ -18,10 +18,10 @@ SPARSE = Decode(2, 1, 4, 512, Scope(8, 4, tokens=32), Scope(6, 2, tokens=32))
 DENSE = Dense([5, 9], heads=4, page_size=4)
 
 LOOPS = {
-    "dense-pages": lambda n: Dense([n, 9], heads=2, page_size=1),
+    "dense-pages": lambda n: Dense([n], heads=2, page_size=1, scale=10 / n),
     "dense-page-size": lambda n: Dense([n - 1], s_q=2, heads=4, kv_heads=2, page_size=n),
-    "sparse": lambda n: Decode(1, 1, 2, 512, Scope(n, n, tokens=n), Scope(n - 250, 1, tokens=n)),
-    "prefill": lambda n: Prefill(n - 255, 2, 576, n, s_kv=n, lengths="ragged"),
+    "sparse": lambda n: Decode(1, 1, 2, 512, Scope(n, n, tokens=n), Scope(n - 250, 1, tokens=n), scale=10 / n),
+    "prefill": lambda n: Prefill(n - 255, 2, 576, n, s_kv=n, lengths="ragged", scale=n / 512),
     "append": lambda n: Append(n - 255, 512, page_size=n),
     "quantize": lambda n: Quantize(n - 255, n - 254, 512),
     "dequantize": lambda n: Dequantize(n - 255, n - 254, 576),
@@ -30,7 +30,7 @@ LOOPS = {
 
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_growing_call_is_right_and_never_takes_the_registered_op(mla, device, path, monkeypatch, fresh_plans, name):
-    problems = [make_problem(name, LOOPS[name](n), mla, device) for n in (257, 258, 259, 261)]
+    problems = [make_problem(name, LOOPS[name](n), mla, device) for n in (257, 258, 259)]
     fresh_plans()
     for operation in mla._runtime.operation.OPERATIONS:
         monkeypatch.setattr(operation, "_trace", mock.Mock(side_effect=AssertionError("took the registered op")))

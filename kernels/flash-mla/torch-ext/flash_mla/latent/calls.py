@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._runtime import AnyTensor, check_number, check_tensor, is_tensor
+from .._runtime import AnyTensor, Scalar, check_number, check_tensor, is_tensor
 from ..cache.formats import FP8_DTYPES, PLAIN_DTYPES, VALUE_DIM, Format, check_plain_cache, checked_bytes, format_for
 
 _MAIN_NAMES = ("k_cache", "indices", "topk_length")
@@ -27,11 +27,11 @@ class Prefill(NamedTuple):
         check_tensor("q", q, ("s_q", "h_q", "d"), PLAIN_DTYPES)
         check_tensor("kv", kv, ("s_kv", 1, format_of_keys(q).head_dim), (q.dtype,), q.device)
         check_tensor("indices", indices, (q.shape[0], 1, "topk"), (torch.int32,), q.device)
-        check_number("sm_scale", scale)
+        scale = _checked_scale("sm_scale", scale)
         _check_sink(sink, q)
         if lengths is not None:
             check_tensor("topk_length", lengths, (q.shape[0],), (torch.int32,), q.device)
-        return Prefill(q, kv, indices, float(scale), sink, lengths)
+        return Prefill(q, kv, indices, scale, sink, lengths)
 
 
 class SparseDecode(NamedTuple):
@@ -51,7 +51,7 @@ class SparseDecode(NamedTuple):
         q, cache, indices, lengths, extra_cache, extra_indices, extra_lengths, scale, sink, is_fp8, invariant = self
         check_tensor("q", q, ("b", "s_q", "h_q", "d"), (torch.bfloat16,) if is_fp8 else PLAIN_DTYPES)
         key_format = format_of_keys(q, is_fp8)
-        scale = _checked_scale(scale, key_format)
+        scale = _decode_scale(scale, key_format)
         _check_sink(sink, q)
         cache = _checked_cache(_MAIN_NAMES, q, (cache, indices, lengths), key_format)
         extra = (extra_cache, extra_indices, extra_lengths)
@@ -74,7 +74,7 @@ class DenseDecode(NamedTuple):
     def checked(self) -> "DenseDecode":
         q, cache, table, lengths, scale, causal, invariant = self
         check_tensor("q", q, ("b", "s_q", "h_q", "d"), PLAIN_DTYPES)
-        scale = _checked_scale(scale, format_of_keys(q))
+        scale = _decode_scale(scale, format_of_keys(q))
         check_plain_cache("k_cache", cache, q, "h_kv")
         batch, heads, kv_heads = q.shape[0], q.shape[2], cache.shape[2]
         if kv_heads < 1 or heads % kv_heads != 0:
@@ -99,11 +99,13 @@ def refuse_any(names: tuple[str, ...], values: tuple[object, ...], needed: str) 
             raise ValueError(f"got {name}, which needs {needed}")
 
 
-def _checked_scale(scale: Any, key_format: Format) -> float:
-    if scale is None:
-        return key_format.head_dim**-0.5
-    check_number("softmax_scale", scale)
-    return float(scale)
+def _checked_scale(name: str, scale: Any) -> Any:
+    check_number(name, scale)
+    return scale if isinstance(scale, Scalar) else float(scale)
+
+
+def _decode_scale(scale: Any, key_format: Format) -> Any:
+    return key_format.head_dim**-0.5 if scale is None else _checked_scale("softmax_scale", scale)
 
 
 def _check_sink(sink: AnyTensor, q: AnyTensor) -> None:

@@ -84,15 +84,15 @@ def _trace_dense_decode(call: DenseDecode) -> tuple[Tensor, Tensor]:
     return ops.dense_decode.default(*call.checked())
 
 
-PREFILL = Operation(Prefill, _plan_prefill, _trace_prefill, growing=("q", "kv", "indices", "lengths"))
+PREFILL = Operation(Prefill, _plan_prefill, _trace_prefill, growing=("q", "kv", "indices", "lengths", "scale"))
 # Each batch size of a decode has plans of its own, whose runs then have little of the schedule left to compute.
 SPARSE_DECODE = Operation(
     SparseDecode,
     _plan_sparse_decode,
     _trace_sparse_decode,
-    growing=("cache", "indices", "extra_cache", "extra_indices"),
+    growing=("cache", "indices", "extra_cache", "extra_indices", "scale"),
 )
-DENSE_DECODE = Operation(DenseDecode, _plan_dense_decode, _trace_dense_decode, growing=("cache", "table"))
+DENSE_DECODE = Operation(DenseDecode, _plan_dense_decode, _trace_dense_decode, growing=("cache", "table", "scale"))
 
 torch.library.define(
     add_op_namespace_prefix("sparse_prefill"),
