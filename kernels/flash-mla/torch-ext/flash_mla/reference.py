@@ -62,9 +62,15 @@ def flash_mla_with_kvcache(
     precision: torch.dtype = torch.float64,
 ) -> tuple[Tensor, Tensor]:
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
+    extra = {"extra_k_cache": extra_k_cache, "extra_indices_in_kvcache": extra_indices_in_kvcache}
+    if any(part is None for part in extra.values()):
+        _refuse("both extra_k_cache and extra_indices_in_kvcache", **extra, extra_topk_length=extra_topk_length)
     if indices is None:
+        _refuse("indices", attn_sink=attn_sink, topk_length=topk_length, **extra)
         assert block_table is not None and cache_seqlens is not None
         return _decode_densely(q, k_cache, block_table, cache_seqlens, head_dim_v, scale, causal, precision)
+    if causal:
+        raise ValueError(f"causal must be False when indices are given, got {causal!r}")
     given = ((k_cache, indices, topk_length), (extra_k_cache, extra_indices_in_kvcache, extra_topk_length))
     scopes = [
         (cache, slots.flatten(0, 1), _valid(slots, cache.shape[0] * cache.shape[1], lengths).flatten(0, 1))
@@ -87,6 +93,8 @@ def flash_attn_varlen_func(
     deterministic: bool = False, is_varlen: bool = True, *, precision: torch.dtype = torch.float64,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
+    if dropout_p != 0:
+        raise ValueError(f"dropout_p must be 0, got {dropout_p!r}")
     q_offsets, kv_offsets = cu_seqlens_qo.tolist(), cu_seqlens_kv.tolist()
     # The tokens before the first sequence and after the last attend to nothing.
     queries = q.tensor_split(q_offsets)
@@ -141,6 +149,12 @@ def dequantize_k_cache(k_cache: Tensor) -> Tensor:
     blocks, page_size = k_cache.shape[:2]
     keys = _read_slots(k_cache, torch.arange(blocks * page_size, device=k_cache.device))
     return keys.view(blocks, page_size, 1, keys.shape[1])
+
+
+def _refuse(needed: str, **arguments: Tensor | None) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"got {name}, which needs {needed}")
 
 
 def _format_of(cache: Tensor) -> Format:

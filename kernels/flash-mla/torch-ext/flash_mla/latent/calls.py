@@ -10,6 +10,8 @@ import torch
 from .._runtime import AnyTensor, Scalar, check_number, check_tensor, is_tensor
 from ..cache.formats import FP8_DTYPES, PLAIN_DTYPES, VALUE_DIM, Format, check_plain_cache, checked_bytes, format_for
 
+_LARGEST_SCALE = 2.0**127  # beyond it, the scale for base 2 would be infinite in float32
+
 _MAIN_NAMES = ("k_cache", "indices", "topk_length")
 _EXTRA_NAMES = ("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length")
 
@@ -101,6 +103,8 @@ def refuse_any(names: tuple[str, ...], values: tuple[object, ...], needed: str) 
 
 def _checked_scale(name: str, scale: Any) -> Any:
     check_number(name, scale)
+    if not -_LARGEST_SCALE <= scale <= _LARGEST_SCALE:
+        raise ValueError(f"{name} must be at most 2**127 in magnitude, got {scale}")
     return scale if isinstance(scale, Scalar) else float(scale)
 
 
