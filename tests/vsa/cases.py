@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from dropin.suites.vsa.cases import Packed, Pool, Raster, Segment, Sparse, TopK, Video
+from dropin.suites.vsa.cases import MapToIndex, Packed, Pool, Raster, Segment, Sparse, TopK, Video
 
 from ..harness.sass import sass_of
 
@@ -60,7 +60,10 @@ PARITY = {
     "video-fp32-gate": video(sizes=(64, 17), q_sizes=(64,), gate="float32"),
     "video-coarse-only": video(topk=0, gate_gradient=False, strides="strided", **SMALL),
     "video-e128-bshd-fp16-d64": Video((70, 3), (90,), 1, (2, 8, 8), block=128, bshd=True, heads=2, **SMALL),
+    "video-smallest": video(sizes=(17,), q_sizes=(33,), topk=1),
     "raster": Raster((3, 4, 7), 0.5),
+    "raster-smallest": Raster((2, 3, 3), 0.5),
+    "raster-inference": Raster((1, 3, 2), 0.5, gate=False, differentiated=(), strides="columns", batch=2),
 }
 
 _MIXED = tuple(EDGES[n * n % 11 % 8] if n % 3 else 64 for n in range(37))
@@ -128,14 +131,20 @@ REPLAYED = [
     *("video-many", "video-many-narrow", "raster-many"),
 ]
 
-TRACED = ["pool", "topk-columns", "sparse-columns", "packed-full-query-blocks", "video-inference", "raster"]
+TRACED = [
+    *("pool", "topk-columns", "sparse-columns", "packed-full-query-blocks"),
+    *("video-inference", "video-smallest", "raster-inference", "raster-smallest"),
+]
 
 PROBED = {
     "probe-pool": Pool(FEW, batch=3, heads=3),
     "probe-topk": TopK((3, 3, 3, 33), 7),
+    "probe-map": MapToIndex((3, 3, 3, 33)),
     "probe-sparse": sparse(sizes=(17, 64), query_blocks=2, density=0.8, heads=3),
     "probe-indices": Sparse(FEW, 3, batch=3, selection=torch.int32, differentiated=()),
     "probe-e128-bshd": sparse(sizes=(100,), block=128, bshd=True, differentiated=()),
+    "probe-e128": sparse(sizes=(100,), block=128, differentiated=(), **SMALL),
+    "probe-e256-bshd": sparse(sizes=(65,), block=256, bshd=True, differentiated=(), **SMALL),
     "probe-e256": sparse(sizes=(65,), block=256, differentiated=()),
     "probe-packed": Packed(SHORT, heads=3),
     "probe-video": video(sizes=(64, 17), q_sizes=(33,), topk=1, batch=3),
@@ -143,11 +152,32 @@ PROBED = {
     "probe-raster": Raster((1, 4, 7), 0.5, heads=3),
 }
 
+UNPROBED = {
+    "block_sparse_attn_triton": "another name of block_sparse_attn_from_indices",
+    "get_non_pad_index": "launches nothing",
+    **dict.fromkeys(
+        (
+            "_canonicalize_device",
+            "build_vsa_metadata",
+            "construct_variable_block_sizes",
+            "get_reverse_tile_partition_indices",
+            "get_tile_partition_indices",
+        ),
+        "takes no tensor",
+    ),
+}
+CONTIGUOUS_ONLY = ()
+GROWING = {}
+
 _SIZES = "variable_block_sizes:device"
 ACCEPTED = {
     "fused_block_mean": f"x:0 x:1 x:3 x:device {_SIZES}",
+    "_map_to_index": "block_map:0 block_map:1 block_map:2 block_map:3 block_map:dtype block_map:device",
     "fused_topk_mask": "scores:0 scores:1 scores:2 scores:3 scores:device",
-    **{f"block_sparse_attn{form}": f"block_map:dtype {_SIZES}" for form in ("", "_128_bshd", "_256")},
+    **{
+        f"block_sparse_attn{form}": f"block_map:dtype {_SIZES}"
+        for form in ("", "_128", "_128_bshd", "_256", "_256_bshd")
+    },
     "block_sparse_attn_from_indices": f"q2k_idx:3 {_SIZES}",
     "block_sparse_attn_varlen": "q:0 cu_seqlens_q:device cu_seqlens_kv:device",
     **{f"video_sparse_attn{form}": f"{_SIZES} q_{_SIZES}" for form in ("", "_bshd")},
@@ -160,7 +190,7 @@ BATCHED = {
 
 
 def compiled_calls(kernel, path):
-    cases = [video(), video(**SMALL) if path == "hopper" else TopK((1, 1, 2, 3), 2)]
+    cases = [video(), Raster((2, 3, 9), 0.5), video(**SMALL) if path == "hopper" else TopK((1, 1, 2, 3), 2)]
     return [case.build(kernel) for case in cases]
 
 
@@ -175,6 +205,8 @@ def check_binary(binary):
     for own, weights in itertools.pairwise(runs):
         assert not own & weights, (binary.name, own & weights)
 
+
+SPILL_BUDGETS = {"attend_tile": (0, 85), "query_gradient": (2, 16), "key_gradients": (14, 27)}
 
 # Top-k is compiled for whether its rows are aligned, which follows from their length.
 SWEPT_VARIANTS = {"select_in_registers": 2}

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dropin.paths import taking, watching_launches
 from dropin.problem import OUTPUT_GRADIENT, judge, poisoned_allocations
-from dropin.suites.vsa.cases import QKV, Packed, Pool, Sparse, TopK
+from dropin.suites.vsa.cases import QKV, Packed, Pool, Raster, Sparse, TopK
 from dropin.timing import peak_memory
 
 from . import cases
@@ -106,6 +106,7 @@ def test_a_stage_is_one_launch(vsa, draw, case):
         cases.video(batch=0),
         cases.video(sizes=(), q_sizes=(64,)),
         cases.video(sizes=(17,), q_sizes=()),
+        Raster((1, 2, 5), 0.5, batch=0),
     ],
 )
 def test_empty_inputs(vsa, draw, path, case):
@@ -147,6 +148,25 @@ def test_nan_in_query_padding_stays_in_its_own_outputs(vsa, draw, path):
     assert_equal([out[:, :, :real], *gradients], [clean_out[:, :, :real], *clean_gradients])
 
 
+@pytest.mark.parametrize("name", cases.PROBED)
+def test_an_eager_call_reaches_no_registered_op(vsa, draw, monkeypatch, name):
+    """A fault in planning would otherwise only send the call the slow way. Planning is all that is done here."""
+    problem = draw(cases.PROBED[name])
+    for operation in vsa._runtime.operation.OPERATIONS:
+        monkeypatch.setattr(operation, "_trace", lambda call: pytest.fail(f"{type(call).__name__} was traced"))
+    assert vsa.explain(problem.call, vsa)
+
+
+def test_coarse_branch_has_the_bits_of_torchs_own(vsa, draw):
+    """With nothing selected, the result is that branch alone."""
+    problem = draw(cases.video(topk=0, gate="none", heads=2, differentiated=()))
+    q, k, v = (torch.randn_like(problem.arguments[name]) for name in QKV)
+    sizes, q_sizes = problem.arguments["variable_block_sizes"], problem.arguments["q_variable_block_sizes"]
+    qc, kc, vc = (vsa.fused_block_mean(x, each, 64) for x, each in ((q, q_sizes), (k, sizes), (v, sizes)))
+    expected = (qc @ kc.mT / 128**0.5).softmax(-1) @ vc
+    assert_equal(problem.call(vsa, q=q, k=k, v=v), [expected.repeat_interleave(64, 2)])
+
+
 def test_autocast_changes_nothing(vsa, device, draw):
     problem = draw(ONE_TILE)
     with torch.autocast(device, torch.float16):
@@ -168,10 +188,11 @@ def recorded_step(vsa, draw):
     return record
 
 
-def test_a_bshd_step_is_two_ops_with_contiguous_results(vsa, recorded_step):
+def test_a_bshd_step_is_three_ops_with_contiguous_results(vsa, recorded_step):
     results, calls = recorded_step(replace(ONE_TILE, heads=2, bshd=True, strides="strided", gate_gradient=False))
-    assert [op.name().partition("::")[2] for op, *_ in calls] == ["video_training", "video_backward"]
-    assert len(calls[1][2]) == 3, "the gate's gradient was not asked for"
+    names = [op.name().partition("::")[2] for op, *_ in calls]
+    assert names == ["video_training", "video_coarse_backward", "video_sparse_backward"]
+    assert len(calls[1][2]) == 5, "the gate's gradient was not asked for"
     assert all(result.is_contiguous() for result in results)
 
 
@@ -181,8 +202,9 @@ def test_a_bshd_step_is_two_ops_with_contiguous_results(vsa, recorded_step):
         replace(ONE_TILE, gate="float32", bshd=True),
         replace(ONE_TILE, differentiated=()),
         replace(ONE_BLOCK, selection=torch.int64),
+        Raster((1, 2, 3), 0.5, batch=2),
     ],
-    ids=["training", "inference", "indices"],
+    ids=["training", "inference", "indices", "raster"],
 )
 def test_fakes_describe_the_results(recorded_step, case):
     def forms(results):
@@ -216,8 +238,8 @@ def test_reference_is_the_same_in_chunks(vsa, draw, monkeypatch):
     torch.testing.assert_close(problem.call(vsa.reference, precision=torch.float64), whole, rtol=0, atol=1e-12)
 
 
-def test_plans_too_large_for_one_slab(vsa, draw, path, monkeypatch):
-    monkeypatch.setattr(vsa.shared.slabs, "MOST_PLAN_BYTES", 1)
+def test_plans_too_large_for_one_slab(vsa, draw, path, monkeypatch, fresh_plans):
+    monkeypatch.setattr(vsa.sparse.slabs, "MOST_PLAN_BYTES", 1)
     problem = draw(cases.sparse(sizes=(64, 17), query_blocks=2))
     with taking(path), poisoned_allocations():
         results = problem.call(vsa)

@@ -51,7 +51,7 @@ def test_training_race_ignores_padding_and_compares_gradients(vsa, race):
 @pytest.mark.parametrize("make_workload", [benchmarks.block_mean, benchmarks.topk_mask])
 def test_stage_races(vsa, race, make_workload):
     record = race(vsa.reference, make_workload, tiles=10)
-    assert (record["path"], record["speedup"], record["peak_memory"]) == ("shared", 1.0, 3 << 20)
+    assert (record["path"], record["speedup"], record["peak_memory"]) == ("portable", 1.0, 3 << 20)
 
 
 @pytest.mark.parametrize("workload", ["forward", "train"])

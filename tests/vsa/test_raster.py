@@ -1,26 +1,18 @@
 """`video_attention` and its layer."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 from kernels import LayerRepository, Mode, kernelize, use_kernel_forward_from_hub, use_kernel_mapping
 
+from dropin.paths import taking
+from dropin.problem import poisoned_allocations
 from dropin.project import NAMESPACE
 from dropin.suites.vsa.cases import Raster
 
-
-@pytest.fixture
-def operator_calls(vsa, monkeypatch):
-    """Replaces the tiled operator by `q * sizes[0]`, and collects the `topk` that it is given."""
-    calls = []
-
-    def attend(q, k, v, gate, sizes, q_sizes, topk, block, bshd):
-        calls.append(topk)
-        return q * sizes[0]
-
-    monkeypatch.setattr(vsa.raster, "attend_both_branches", attend)
-    return calls
+from .test_api import RecordingOps
 
 
 def tokens_of(grid, device):
@@ -39,30 +31,53 @@ def tokens_of(grid, device):
         ((1, 1, 40), 1, 1),
     ],
 )
-def test_topk_is_the_exact_ceiling(vsa, device, operator_calls, grid, sparsity, topk):
-    x = tokens_of(grid, device)
-    vsa.video_attention(x, x, x, grid, sparsity)
-    assert operator_calls == [topk]
+def test_topk_is_the_exact_ceiling(vsa, grid, sparsity, topk):
+    x = tokens_of(grid, "meta")
+    with RecordingOps() as recorded:
+        vsa.video_attention(x, x, x, grid, sparsity)
+    assert [arguments[-1] for _, arguments, _ in recorded.calls] == [topk]
 
 
-def test_tiling_cached_in_inference_mode_serves_training(vsa, device, operator_calls):
-    grid, cache = (2, 4, 5), vsa.raster._cached_tiling
-    x = tokens_of(grid, device).requires_grad_()
-    cache.cache_clear()
+def test_a_call_in_inference_mode_leaves_nothing_that_stops_training(vsa, draw, fresh_plans):
+    problem = draw(Raster((1, 2, 3), 0.5))
     with torch.inference_mode():
-        vsa.video_attention(x, x, x, grid, 0.5)
-
-    vsa.video_attention(x, x, x, list(grid), 0.5).sum().backward()
-
-    assert (cache.cache_info().hits, x.grad.unique().tolist()) == (1, [32])
+        out = problem.forward(vsa)()
+    assert torch.equal(problem.call(vsa, grid=[1, 2, 3])[0], out)
 
 
-def test_one_compiled_function_takes_new_grids(vsa, device, compile_whole, operator_calls):
+def test_one_compiled_function_takes_new_grids(vsa, device, compile_whole):
     compiled = compile_whole(vsa.video_attention, dynamic=True, backend="aot_eager")
-    for grid in ((4, 4, 9), (5, 6, 7)):
+    for grid in ((2, 2, 5), (2, 3, 9)):
         x = tokens_of(grid, device)
-        assert torch.equal(compiled(x, x, x, grid, 0.5), x * 64)
-    assert operator_calls == [2, 4]
+        assert torch.equal(compiled(x, x, x, grid, 0.5), vsa.video_attention(x, x, x, grid, 0.5))
+
+
+def by_the_tiled_operator(vsa, q, k, v, grid, sparsity, tile_size, gate=None):
+    tiling = vsa.build_vsa_metadata(grid, tile_size, q.device)
+    sizes, slots = tiling["variable_block_sizes"], tiling["non_pad_index"][tiling["reverse_tile_partition_indices"]]
+    shape = (*q.shape[:2], len(sizes) * math.prod(tile_size), q.shape[3])
+    q, k, v, gate = (x if x is None else x.new_zeros(shape).index_copy(2, slots, x) for x in (q, k, v, gate))
+    topk = math.ceil((1 - sparsity) * len(sizes))
+    return vsa.video_sparse_attn(q, k, v, sizes, sizes, topk, tile_size, gate)[:, :, slots]
+
+
+@pytest.mark.parametrize(
+    ("case", "gate_dtype"),
+    [
+        (Raster((5, 2, 3), 0.5), torch.float32),
+        (Raster((1, 9, 3), 0.5, (2, 8, 8), gate=False, dim=40, strides="unaligned"), None),
+        pytest.param(Raster((9, 14, 13), 0.75, batch=2, heads=3), torch.bfloat16, marks=pytest.mark.gpu),
+        pytest.param(Raster((9, 14, 13), 0.75, batch=2, heads=3, gate=False), None, marks=pytest.mark.gpu),
+    ],
+)
+def test_it_has_the_bits_of_the_tiled_operator(vsa, draw, path, case, gate_dtype):
+    """Although its results overwrite its tiled inputs."""
+    problem = draw(case)
+    if gate_dtype:
+        problem.arguments["gate"] = problem.arguments["gate"].to(gate_dtype)
+    with taking(path), poisoned_allocations():
+        results, expected = problem.call(vsa), problem.call_function(partial(by_the_tiled_operator, vsa))
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
 def test_kernelize_swaps_in_the_layer(vsa, device, draw, pytestconfig):

@@ -95,6 +95,12 @@ def test_any_count(vsa, device, columns, dtype):
 @pytest.mark.parametrize("columns", [60, 61, *(pytest.param(n, marks=pytest.mark.gpu) for n in (455, 624, 1440))])
 def test_the_operators_indices_are_the_masks(vsa, device, columns):
     scores = one_row_of_each_kind(columns, torch.bfloat16, device)
-    indices, counts = vsa.selection.top_selection(scores, 23)
+
+    def plan_indices(plan, call):
+        indices = plan.empty((*call.scores.shape[:3], call.topk), torch.int32)
+        vsa.selection.op.select_top(plan, call.scores, indices)
+        return indices
+
+    Top = vsa.selection.op.Top
+    indices = vsa._runtime.Operation(Top, plan_indices).run(Top(scores, 23))
     assert indices[0, 0].tolist() == [best_columns(row, 23) for row in scores[0, 0].tolist()]
-    assert counts.unique().tolist() == [23]

@@ -1,11 +1,10 @@
 """Video Sparse Attention, forward and backward, with FastVideo's interface."""
 
 from . import layers, reference
-from .masks import _map_to_index, fused_topk_mask
-from .packed import block_sparse_attn_varlen
-from .pooling import fused_block_mean
-from .raster import video_attention
-from .sparse import (
+from ._runtime import explain, warm_up
+from .pooling.api import fused_block_mean
+from .selection.api import _map_to_index, fused_topk_mask
+from .sparse.api import (
     block_sparse_attn,
     block_sparse_attn_128,
     block_sparse_attn_128_bshd,
@@ -14,7 +13,8 @@ from .sparse import (
     block_sparse_attn_from_indices,
     block_sparse_attn_triton,
 )
-from .tiling import (
+from .sparse.packed import block_sparse_attn_varlen
+from .tiling.api import (
     VSA_TILE_SIZE,
     _canonicalize_device,
     build_vsa_metadata,
@@ -23,7 +23,7 @@ from .tiling import (
     get_reverse_tile_partition_indices,
     get_tile_partition_indices,
 )
-from .video import video_sparse_attn, video_sparse_attn_bshd
+from .video.api import video_attention, video_sparse_attn, video_sparse_attn_bshd
 
 __all__ = [
     "VSA_TILE_SIZE",
@@ -39,6 +39,7 @@ __all__ = [
     "block_sparse_attn_varlen",
     "build_vsa_metadata",
     "construct_variable_block_sizes",
+    "explain",
     "fused_block_mean",
     "fused_topk_mask",
     "get_non_pad_index",
@@ -49,4 +50,5 @@ __all__ = [
     "video_attention",
     "video_sparse_attn",
     "video_sparse_attn_bshd",
+    "warm_up",
 ]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from .raster import video_attention
+from .video.api import video_attention
 
 
 class VideoAttention(nn.Module):

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from ._runtime import check_strided
+from ._runtime import AnyTensor, check_integer, check_strided
 
 BLOCKS = (64, 128, 256)
 LARGEST_HEAD_SIZE = 128
@@ -27,20 +26,14 @@ class Blocks(NamedTuple):
     keys: int
 
 
-def check_integer(name: str, value: int, least: int) -> None:
-    if not isinstance(value, (int, numbers.Integral, torch.SymInt)):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
-
-
 def checked_triple(name: str, triple: Sequence[int], least: int = 1) -> tuple[int, int, int]:
     if not isinstance(triple, (tuple, list)):
         raise TypeError(f"{name} must be a tuple of three integers, got {triple!r}")
     if len(triple) != 3:
         raise ValueError(f"{name} must hold three integers, got {triple!r}")
     for extent in triple:
-        check_integer(f"each of {name}", extent, least)
+        if type(extent) is not int or extent < least:  # every call comes here, so the usual one is let through quickly
+            check_integer(f"each of {name}", extent, least)
     return triple[0], triple[1], triple[2]
 
 
@@ -54,10 +47,10 @@ def checked_block(block_size: int | Sequence[int]) -> int:
         raise TypeError(f"block_size must be an integer or a tuple of three, got {block_size!r}")
     if block not in BLOCKS:
         raise ValueError(f"block_size must describe 64, 128 or 256 slots, got {block_size!r}")
-    return block
+    return int(block)
 
 
-def checked_sizes(name: str, sizes: Tensor, blocks: int | str, device: torch.device) -> Tensor:
+def checked_sizes(name: str, sizes: AnyTensor, blocks: int | str, device: torch.device) -> AnyTensor:
     """`sizes` as the kernels read it. This costs nothing if it is contiguous int32 on `device`."""
     check_strided(name, sizes, (blocks,), INTEGERS)
     return sizes.to(device, torch.int32).contiguous()
@@ -69,7 +62,7 @@ def count_blocks(name: str, length: int, block: int) -> int:
     return length // block
 
 
-def check_qkv(q: Tensor, k: Tensor, v: Tensor, dimensions: Sequence[str]) -> None:
+def check_qkv(q: AnyTensor, k: AnyTensor, v: AnyTensor, dimensions: Sequence[str]) -> None:
     """Require that they differ in no more than q's "length"."""
     check_strided("q", q, dimensions, HALVES)
     if not 1 <= q.shape[-1] <= LARGEST_HEAD_SIZE:
@@ -80,20 +73,20 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor, dimensions: Sequence[str]) -> Non
     check_strided("v", v, k.shape, (q.dtype,), q.device)
 
 
-def checked_blocks(q: Tensor, k: Tensor, v: Tensor, block: int, bshd: bool) -> Blocks:
+def checked_blocks(q: AnyTensor, k: AnyTensor, v: AnyTensor, block: int, bshd: bool) -> Blocks:
     heads, length = (2, 1) if bshd else (1, 2)
     check_qkv(q, k, v, ("batch", "length", "heads", "d") if bshd else ("batch", "heads", "length", "d"))
     queries, keys = count_blocks("q", q.shape[length], block), count_blocks("k", k.shape[length], block)
     return Blocks(q.shape[0], q.shape[heads], queries, keys)
 
 
-def check_gate(name: str, gate: Tensor | None, q: Tensor) -> None:
+def check_gate(name: str, gate: AnyTensor, q: AnyTensor) -> None:
     if gate is not None:
         check_strided(name, gate, q.shape, (q.dtype, torch.float32), q.device)
 
 
 def check_lists(
-    names: tuple[str, str], indices: Tensor, counts: Tensor, rows: Sequence[int | str], device: torch.device
+    names: tuple[str, str], indices: AnyTensor, counts: AnyTensor, rows: Sequence[int | str], device: torch.device
 ) -> None:
     """Require a list of key blocks, and its length, for each of `rows`."""
     check_strided(names[0], indices, (*rows, "width"), INTEGERS, device)

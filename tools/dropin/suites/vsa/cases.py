@@ -66,6 +66,15 @@ class TopK:
         return topk_problem(lay_out(draw_scores(self.shape, self.dtype, self.scores), self.strides), self.topk)
 
 
+@dataclass(frozen=True)
+class MapToIndex:
+    shape: Sequence[int]
+
+    def build(self, kernel: ModuleType) -> Problem:
+        outputs: dict[str, Any] = {"indices": None, "counts": None}
+        return Problem("_map_to_index", {"block_map": draw_mask(self.shape, 0.6)}, outputs, pathless=True)
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Attention:
     batch: int = 1

@@ -1,1 +1,0 @@
-"""Block-sparse attention in Gluon, for sm_90. Import it only once `_runtime.hopper_allowed` agrees."""

@@ -1,0 +1,1 @@
+"""The mean of each block, and its gradient."""

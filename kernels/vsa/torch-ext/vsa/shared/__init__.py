@@ -1,1 +1,0 @@
-"""Triton functions that both paths use: pooling, selection, planning and the epilogues."""

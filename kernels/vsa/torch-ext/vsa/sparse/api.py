@@ -1,0 +1,64 @@
+"""FastVideo's entry points for block-sparse attention."""
+
+from torch import Tensor
+
+from .op import ATTEND, BY_INDICES, BY_MAP, ByIndices, ByMap
+
+
+def block_sparse_attn(
+    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, variable_block_sizes: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Attend each block of 64 query slots to the real keys of the blocks that its row of `block_map` selects.
+
+    Args:
+        q: float16 or bfloat16 [batch, heads, query_blocks * 64, d].
+        k, v: [batch, heads, key_blocks * 64, d]. Their padding has no effect, and gets a gradient of zero.
+        block_map: [batch, heads, query_blocks, key_blocks], cast to bool. Without a batch, all entries share it.
+        variable_block_sizes: integers [key_blocks], the number of real slots at the start of each block.
+
+    Returns:
+        The output, like q, and the base-2 log-sum-exp, float32 [batch, heads, query_blocks * 64], whose gradient is
+        ignored. A row with no keys gives 0 and -inf.
+    """
+    return ATTEND(BY_MAP(ByMap(q, k, v, block_map, variable_block_sizes, 64, bshd=False)))
+
+
+def block_sparse_attn_from_indices(
+    q: Tensor, k: Tensor, v: Tensor, q2k_idx: Tensor, q2k_num: Tensor, variable_block_sizes: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`block_sparse_attn`, over the first `q2k_num[b, h, i]` blocks that `q2k_idx[b, h, i]` lists, in any order.
+
+    A repeated index counts once, and one that is out of range is skipped.
+    """
+    return ATTEND(BY_INDICES(ByIndices(q, k, v, q2k_idx, q2k_num, variable_block_sizes, 64, bshd=False)))
+
+
+block_sparse_attn_triton = block_sparse_attn_from_indices
+
+
+def block_sparse_attn_128(
+    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, variable_block_sizes: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`block_sparse_attn` with blocks of 128 slots."""
+    return ATTEND(BY_MAP(ByMap(q, k, v, block_map, variable_block_sizes, 128, bshd=False)))
+
+
+def block_sparse_attn_256(
+    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, variable_block_sizes: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`block_sparse_attn` with blocks of 256 slots."""
+    return ATTEND(BY_MAP(ByMap(q, k, v, block_map, variable_block_sizes, 256, bshd=False)))
+
+
+def block_sparse_attn_128_bshd(
+    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, variable_block_sizes: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`block_sparse_attn_128` for [batch, length, heads, d]. The log-sum-exp stays [batch, heads, length]."""
+    return ATTEND(BY_MAP(ByMap(q, k, v, block_map, variable_block_sizes, 128, bshd=True)))
+
+
+def block_sparse_attn_256_bshd(
+    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, variable_block_sizes: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`block_sparse_attn_256` for [batch, length, heads, d]. The log-sum-exp stays [batch, heads, length]."""
+    return ATTEND(BY_MAP(ByMap(q, k, v, block_map, variable_block_sizes, 256, bshd=True)))

@@ -1,0 +1,1 @@
+"""Block-sparse attention in Gluon, for sm_90."""

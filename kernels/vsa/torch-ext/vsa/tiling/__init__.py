@@ -1,0 +1,1 @@
+"""Between a grid of tokens in raster order and its padded tiles."""

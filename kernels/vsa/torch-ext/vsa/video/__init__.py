@@ -1,0 +1,1 @@
+"""The whole operator: a coarse branch between the blocks' means, which also selects for the sparse one."""
