@@ -98,14 +98,14 @@ def test_dense_lengths_are_clamped_and_pages_outside_the_cache_are_zeros(mla, ma
         judge(mla, problem, problem.call(mla, is_fp8_kvcache=True))
 
 
-def test_varlen_takes_any_gradient_and_discards_that_of_lse(mla, make, path):
+def test_varlen_takes_any_gradient(mla, make, path):
     problem = make(VARLEN)
     v = problem.arguments["v"].requires_grad_()
     with taking(path):
         out, lse = problem.call(mla, deterministic=True)
         (out.sum() + lse.sum()).backward()
     assert lse.stride() == (1, len(out))
-    # Each of the five queries' two heads spreads a gradient of 1 over the values.
+    # Each of the five queries' two heads spreads a gradient of 1 over the values, on which `lse` does not depend.
     assert v.grad.float().sum((0, 1)).tolist() == pytest.approx([10] * 128, rel=2**-7)
 
 

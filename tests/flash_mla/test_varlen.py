@@ -1,4 +1,6 @@
-"""How variable-length attention's calls are routed and planned."""
+"""Variable-length attention beside its parity cases: routes, plans, `lse`'s gradient and refusals."""
+
+import math
 
 import numpy
 import pytest
@@ -27,6 +29,24 @@ def test_batches_of_other_lengths_share_a_plan(mla, device, path, monkeypatch, f
         judge(mla, problem, [out, lse])
         assert lse.stride() == (1, len(out))
     assert [len(runs) for runs in operation._runs.values()] == [1]
+
+
+def test_a_loss_on_lse_alone_on_a_case_worked_by_hand(mla, device, path):
+    """Scores ln 3 and 0 give weights 3/4 and 1/4. The first query sees no key, and the second only the first."""
+    with torch.device(device):
+        q, k = torch.zeros(3, 1, 128, dtype=torch.bfloat16), torch.zeros(2, 1, 128, dtype=torch.bfloat16)
+        q[..., 0], k[0, 0, 0], k[1, 0, 1] = 1, 1, 2
+        offsets = torch.tensor([[0, 3], [0, 2]], dtype=torch.int32)
+    for api in (mla, mla.reference):
+        leaves = [x.clone().requires_grad_() for x in (q, k, k)]
+        with taking(path):
+            _, lse = api.flash_attn_varlen_func(*leaves, *offsets, 3, 2, softmax_scale=math.log(3), causal=True)
+            dq, dk, dv = (
+                x.float() / math.log(3) for x in torch.autograd.grad(lse.sum(), leaves, materialize_grads=True)
+            )
+        assert dq[:, 0, :2].flatten().tolist() == pytest.approx([0, 0, 1, 0, 0.75, 0.5], rel=2**-7)
+        assert dk[:, 0, :2].flatten().tolist() == pytest.approx([1.75, 0, 0.25, 0], rel=2**-7)
+        assert not dv.any()
 
 
 def test_saved_tensors_may_come_back_with_other_strides(mla, device, path):

@@ -45,6 +45,8 @@ class Problem:
     reference_arguments: dict[str, Any] = field(default_factory=dict)
     # The arguments whose gradients follow the function's results in `outputs`.
     differentiated: Sequence[str] = field(default=())
+    # The gradient of the function's second result, if the loss depends on that too.
+    second_gradient: Tensor | None = None
     # What the call may allocate on a GPU beside its results.
     most_scratch_bytes: int = 128 << 20
     # The arguments that the call changes, such as a cache. It gets copies, which follow its results in `outputs`.
@@ -104,7 +106,10 @@ class Problem:
             # A gradient has its tensor's dtype, and a reference's must not be rounded to the input's.
             leaves[name] = leaf.to(torch.promote_types(leaf.dtype, precision or leaf.dtype)).requires_grad_()
         results = _listed(function(**arguments | leaves))
-        gradients = torch.autograd.grad(results[0], list(leaves.values()), output_gradient.to(results[0].dtype))
+        given = [output_gradient.to(results[0].dtype)]
+        if self.second_gradient is not None:
+            given.append(self.second_gradient.to(results[1].dtype))
+        gradients = torch.autograd.grad(results[: len(given)], list(leaves.values()), given)
         return [*(result.detach() for result in results), *gradients]
 
 

@@ -100,7 +100,7 @@ def flash_attn_varlen_func(
     queries = q.tensor_split(q_offsets)
     keys, values = ([x[:0], *x.tensor_split(kv_offsets)[1:-1], x[:0]] for x in (k, v))
     results = [_attend_sequence(*each, scale, causal, precision) for each in zip(queries, keys, values, strict=True)]
-    return torch.cat([out for out, _ in results]), torch.cat([lse for _, lse in results]).detach()
+    return torch.cat([out for out, _ in results]), torch.cat([lse for _, lse in results])
 
 
 def flash_attn_varlen_qkvpacked_func(

@@ -56,6 +56,7 @@ class Varlen:
     dtype: torch.dtype = torch.bfloat16
     margin: int = 0  # tokens of NaN before the first sequence, and after the last
     gradients: bool = True
+    lse_gradient: bool = False  # whether the loss depends on `lse` too
 
     def build(self, kernel: ModuleType) -> Problem:
         lengths = [self.lengths[n] for n in torch.randperm(len(self.lengths)).tolist()]
@@ -78,9 +79,12 @@ class Varlen:
             arguments["head_dim_qk"] = key_dim
         arguments |= {"softmax_scale": self.scale, "causal": self.causal}
         fast = key_dim in (128, 192) and value_dim == 128 and self.strides != "unaligned" and len(k) > 0
-        return varlen_problem(
+        problem = varlen_problem(
             arguments, with_strides(grad, self.strides) if self.gradients else None, self.packing, fast
         )
+        if self.lse_gradient:
+            problem.second_gradient = with_strides(self._draw(q_lengths, self.heads, 1).float(), self.strides)[..., 0]
+        return problem
 
     def _draw(self, lengths: Sequence[int], heads: int, dim: int) -> Tensor:
         x = torch.randn(sum(lengths), heads, dim, dtype=self.dtype).div_(10)

@@ -20,7 +20,7 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     is_varlen: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """Attend each sequence's queries to its keys. Differentiable in q, k and v; `lse`'s gradient is discarded.
+    """Attend each sequence's queries to its keys. `out` and `lse` are differentiable in q, k and v.
 
     Args:
         q: bfloat16 or float16 [total_q, h_q, d_qk], with at most 256 channels.

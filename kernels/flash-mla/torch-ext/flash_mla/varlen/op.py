@@ -51,6 +51,7 @@ class Saved(NamedTuple):
     """The backward op's arguments, which end with a `Call`'s."""
 
     grad: AnyTensor
+    lse_grad: AnyTensor
     out: AnyTensor
     lse: AnyTensor
     q: AnyTensor
@@ -64,7 +65,7 @@ class Saved(NamedTuple):
 
 torch.library.define(
     add_op_namespace_prefix("varlen_backward"),
-    f"(Tensor grad, Tensor out, Tensor lse, {_CALL}) -> (Tensor, Tensor, Tensor)",
+    f"(Tensor grad, Tensor lse_grad, Tensor out, Tensor lse, {_CALL}) -> (Tensor, Tensor, Tensor)",
 )
 
 
@@ -82,12 +83,14 @@ def _plan_backward(plan: Plan, saved: Saved) -> tuple[Operand, ...]:
         return gradients
     grad = packed(saved.grad)
     # A hook that offloads saved tensors may bring them back with other strides.
-    statistics = plan_statistics(plan, call, grad, saved.out.contiguous(), saved.lse.mT.contiguous())
+    statistics = plan_statistics(plan, call, grad, saved.lse_grad, saved.out.contiguous(), saved.lse.mT.contiguous())
     _PATHS.build(plan, Backward(call, grad, statistics, *gradients))
     return gradients
 
 
-_BACKWARD = Operation(Saved, _plan_backward, growing=("grad", "out", "lse", "q", "k", "v", "q_offsets", "k_offsets"))
+_BACKWARD = Operation(
+    Saved, _plan_backward, growing=("grad", "lse_grad", "out", "lse", "q", "k", "v", "q_offsets", "k_offsets")
+)
 
 
 @torch.library.impl(add_op_namespace_prefix("varlen_backward"), "default")
@@ -101,8 +104,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 @once_differentiable
-def _differentiate(ctx: Any, grad: Tensor, _lse_gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return *ops.varlen_backward.default(grad, *ctx.saved_tensors, ctx.scale, ctx.causal), None, None, None, None
+def _differentiate(ctx: Any, grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
+    gradients = ops.varlen_backward.default(grad, lse_grad, *ctx.saved_tensors, ctx.scale, ctx.causal)
+    return *gradients, None, None, None, None
 
 
 torch.library.register_autograd(add_op_namespace_prefix("varlen"), _differentiate, setup_context=_save)
