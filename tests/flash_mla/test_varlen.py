@@ -6,7 +6,7 @@ import numpy
 import pytest
 import torch
 
-from dropin.paths import taking
+from dropin.paths import recording_paths, taking
 from dropin.problem import judge, make_problem
 from dropin.suites.flash_mla.varlen import Varlen
 
@@ -74,3 +74,32 @@ def test_hopper_says_why_it_declines(mla, device, monkeypatch, fresh_plans, case
     with taking("hopper"):
         [choice] = mla.explain(problem.forward(mla))
     assert choice.path == "portable" and choice.declined["hopper"].startswith(reason)
+
+
+def small_problem(mla, device, packing):
+    return make_problem("small", Varlen([(3, 3)], causal=False, packing=packing, gradients=False), mla, device)
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_bad_options_are_refused_by_name_after_a_good_call(mla, device, packing):
+    problem = small_problem(mla, device, packing)
+    problem.call(mla, softmax_scale=0.5)
+    many = torch.zeros(2, device=device)
+    faults = [("softmax_scale", scale, ValueError, f"finite, got {scale}") for scale in (math.nan, math.inf, -math.inf)]
+    faults += [
+        (name, many, TypeError, r"True or False, got .* \[2\]") for name in ("causal", "deterministic", "is_varlen")
+    ]
+    faults += [("dropout_p", value, ValueError, "0, got") for value in (many, math.nan)]
+    for name, value, error, message in faults:
+        with recording_paths() as taken, pytest.raises(error, match=f"^{name} must be {message}"):
+            problem.call(mla, **{name: value})
+        assert not taken
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_a_one_element_flag_is_honoured_and_the_hints_change_nothing(mla, device, packing):
+    problem = small_problem(mla, device, packing)
+    hints = {name: 1 for name in problem.arguments if name.startswith("max_seqlen")}
+    results = problem.call(mla, causal=torch.tensor([True]), deterministic=True, is_varlen=False, **hints)
+    problem.arguments["causal"] = True
+    judge(mla, problem, results)

@@ -28,7 +28,7 @@ def flash_attn_varlen_func(
         cu_seqlens_qo, cu_seqlens_kv: int32 [b + 1], where each sequence starts and the last one ends.
         max_seqlen_qo, max_seqlen_kv, is_varlen: ignored, since the lengths are read on the device.
         dropout_p: must be 0.
-        softmax_scale: multiplies every dot product; d_qk ** -0.5 by default.
+        softmax_scale: multiplies every dot product, and must be finite; d_qk ** -0.5 by default.
         causal: of n queries and m keys, query j sees the keys up to `m - n + j`.
         deterministic: ignored, since results and gradients always repeat bitwise.
 
@@ -36,7 +36,8 @@ def flash_attn_varlen_func(
         `(out, lse)`: [total_q, h_q, d_v] in q's dtype, and float32 [total_q, h_q] with strides (1, total_q).
         A query that sees no key, or belongs to no sequence, gets 0 and -inf.
     """
-    return SEPARATE(Separate(q, k, v, cu_seqlens_qo, cu_seqlens_kv, softmax_scale, causal, dropout_p))
+    options = (softmax_scale, causal, dropout_p, deterministic, is_varlen)
+    return SEPARATE(Separate(q, k, v, cu_seqlens_qo, cu_seqlens_kv, *options))
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -51,7 +52,8 @@ def flash_attn_varlen_qkvpacked_func(
     is_varlen: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """`flash_attn_varlen_func`, with q, k and v joined along the last dimension of [total, h, 2 * d_qk + d_v]."""
-    return QKV_PACKED(QkvPacked(qkv, cu_seqlens, head_dim_qk, softmax_scale, causal, dropout_p))
+    options = (softmax_scale, causal, dropout_p, deterministic, is_varlen)
+    return QKV_PACKED(QkvPacked(qkv, cu_seqlens, head_dim_qk, *options))
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -69,4 +71,5 @@ def flash_attn_varlen_kvpacked_func(
     is_varlen: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """`flash_attn_varlen_func`, with k and v joined along the last dimension of [total_kv, h_kv, d_qk + d_v]."""
-    return KV_PACKED(KvPacked(q, kv, cu_seqlens_qo, cu_seqlens_kv, head_dim_qk, softmax_scale, causal, dropout_p))
+    options = (softmax_scale, causal, dropout_p, deterministic, is_varlen)
+    return KV_PACKED(KvPacked(q, kv, cu_seqlens_qo, cu_seqlens_kv, head_dim_qk, *options))

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._runtime import AnyTensor, check_integer, check_number, check_tensor
+from .._runtime import AnyTensor, check_integer, check_number, check_tensor, checked_flag, is_tensor
 from ..cache.formats import PLAIN_DTYPES
 from .calls import Call
 
@@ -20,6 +20,8 @@ class Separate(NamedTuple):
     softmax_scale: Any
     causal: Any
     dropout_p: Any = 0.0
+    deterministic: Any = False
+    is_varlen: Any = True
 
     def checked(self) -> Call:
         q, k, v = self.q, self.k, self.v
@@ -35,11 +37,15 @@ class Separate(NamedTuple):
             raise ValueError(f"k must have a number of heads that divides q's {heads}, got {kv_heads}")
         _check_offsets("cu_seqlens_qo", self.cu_seqlens_qo, q.device)
         check_tensor("cu_seqlens_kv", self.cu_seqlens_kv, self.cu_seqlens_qo.shape, (torch.int32,), q.device)
-        if self.dropout_p != 0:
+        if (is_tensor(self.dropout_p) and self.dropout_p.numel() != 1) or self.dropout_p != 0:
             raise ValueError(f"dropout_p must be 0, got {self.dropout_p!r}")
         scale = head_dim**-0.5 if self.softmax_scale is None else self.softmax_scale
         check_number("softmax_scale", scale)
-        return Call(q, k, v, self.cu_seqlens_qo, self.cu_seqlens_kv, float(scale), bool(self.causal))
+        causal = checked_flag("causal", self.causal)
+        # Neither can change the result, but a tensor here is an argument in the wrong place.
+        checked_flag("deterministic", self.deterministic)
+        checked_flag("is_varlen", self.is_varlen)
+        return Call(q, k, v, self.cu_seqlens_qo, self.cu_seqlens_kv, float(scale), causal)
 
 
 class QkvPacked(NamedTuple):
@@ -49,6 +55,8 @@ class QkvPacked(NamedTuple):
     softmax_scale: Any
     causal: Any
     dropout_p: Any
+    deterministic: Any
+    is_varlen: Any
 
     def checked(self) -> Call:
         qkv, cu_seqlens, head_dim_qk, *options = self
@@ -66,6 +74,8 @@ class KvPacked(NamedTuple):
     softmax_scale: Any
     causal: Any
     dropout_p: Any
+    deterministic: Any
+    is_varlen: Any
 
     def checked(self) -> Call:
         q, kv, cu_seqlens_qo, cu_seqlens_kv, head_dim_qk, *options = self
