@@ -288,7 +288,8 @@ GROWING = {
     "append-more-pages": lambda length: Append(blocks=length),
     "append-longer-page": lambda length: Append(head_dim=512, page_size=length),
     "append-more-tokens": Append,
-    "prefill-gradients": lambda length: trained(length - 990, 16, 576, length, s_kv=length),
+    "prefill-gradients-more-keys": lambda length: trained(2, 16, 576, length, s_kv=length),
+    "prefill-gradients-more-queries": lambda length: trained(length - 700, 1, 512, 64, s_kv=9),
     "varlen-longer": lambda length: Varlen([(length - 990, length), (9, 9)]),
     "varlen-more-sequences": lambda length: Varlen([(1, 1)] * (length - 990), 2, 2, WIDE, packing="qkvpacked"),
 }
