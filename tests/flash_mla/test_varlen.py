@@ -17,11 +17,12 @@ PACKINGS = {"": "SEPARATE", "kvpacked": "KV_PACKED", "qkvpacked": "QKV_PACKED"}
 
 
 @pytest.mark.parametrize("packing", PACKINGS)
-def test_batches_of_other_lengths_share_a_plan(mla, device, path, monkeypatch, fresh_plans, packing):
+def test_batches_of_other_lengths_and_scales_share_a_plan(mla, device, path, monkeypatch, fresh_plans, packing):
     operation = getattr(mla.varlen.op, PACKINGS[packing])
     monkeypatch.setattr(operation, "_trace", lambda _: pytest.fail("the call was traced"))
-    for lengths in ([(5, 5)], [(3, 3), (16, 16), (2, 2)]):
-        problem = make_problem("batches", Varlen(lengths, 2, 2, packing=packing, gradients=False), mla, device)
+    for lengths, scale in (([(5, 5)], 0.1), ([(3, 3), (16, 16), (2, 2)], -0.2)):
+        case = Varlen(lengths, 2, 2, packing=packing, scale=scale, gradients=False)
+        problem = make_problem("batches", case, mla, device)
         if packing:
             problem.arguments["head_dim_qk"] = numpy.int64(128)
         with taking(path):
@@ -89,6 +90,7 @@ def test_bad_options_are_refused_by_name_after_a_good_call(mla, device, packing)
     faults += [
         (name, many, TypeError, r"True or False, got .* \[2\]") for name in ("causal", "deterministic", "is_varlen")
     ]
+    faults += [("softmax_scale", -1e39, ValueError, "at most .* got -1e")]
     faults += [("dropout_p", value, ValueError, "0, got") for value in (many, math.nan)]
     for name, value, error, message in faults:
         with recording_paths() as taken, pytest.raises(error, match=f"^{name} must be {message}"):

@@ -79,7 +79,9 @@ def _plan_coefficients(plan: Plan, saved: Saved, grad: Operand, dsink: Operand) 
     return coefficients
 
 
-_BACKWARD = Operation(Saved, _plan, growing=("grad", "lse_grad", "out", "lse", "q", "kv", "indices", "lengths"))
+_BACKWARD = Operation(
+    Saved, _plan, growing=("grad", "lse_grad", "out", "lse", "q", "kv", "indices", "lengths", "scale")
+)
 
 torch.library.define(
     add_op_namespace_prefix("sparse_prefill_backward"),

@@ -36,10 +36,11 @@ def _trace(arguments: Separate | QkvPacked | KvPacked) -> tuple[Tensor, Tensor]:
     return ops.varlen.default(*arguments.checked())
 
 
-# Every tensor's length changes from batch to batch.
-SEPARATE = Operation(Separate, _plan, _trace, growing=("q", "k", "v", "cu_seqlens_qo", "cu_seqlens_kv"))
-QKV_PACKED = Operation(QkvPacked, _plan, _trace, growing=("qkv", "cu_seqlens"))
-KV_PACKED = Operation(KvPacked, _plan, _trace, growing=("q", "kv", "cu_seqlens_qo", "cu_seqlens_kv"))
+# Every tensor's length changes from batch to batch, and the scale may too.
+_TWO_SIDES = ("cu_seqlens_qo", "cu_seqlens_kv", "softmax_scale")
+SEPARATE = Operation(Separate, _plan, _trace, growing=("q", "k", "v", *_TWO_SIDES))
+QKV_PACKED = Operation(QkvPacked, _plan, _trace, growing=("qkv", "cu_seqlens", "softmax_scale"))
+KV_PACKED = Operation(KvPacked, _plan, _trace, growing=("q", "kv", *_TWO_SIDES))
 
 
 @torch.library.impl(add_op_namespace_prefix("varlen"), "default")
@@ -88,9 +89,7 @@ def _plan_backward(plan: Plan, saved: Saved) -> tuple[Operand, ...]:
     return gradients
 
 
-_BACKWARD = Operation(
-    Saved, _plan_backward, growing=("grad", "lse_grad", "out", "lse", "q", "k", "v", "q_offsets", "k_offsets")
-)
+_BACKWARD = Operation(Saved, _plan_backward, growing=[name for name in Saved._fields if name != "causal"])
 
 
 @torch.library.impl(add_op_namespace_prefix("varlen_backward"), "default")
