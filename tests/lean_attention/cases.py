@@ -43,6 +43,8 @@ PARITY = {
     "lean-e4m3fnuz": lean(kv_dtype=E4M3FNUZ),
     "lean-fp8-huge-queries": lean(kv_dtype=E4M3, query_unit=2.0**60),
     "lean-fp8-tiny-queries": lean(kv_dtype=E4M3, query_unit=2.0**-60),
+    **on_both("tensor-scales", lengths=(200, 0), kv_dtype=E4M3, scale_dtype=FP32),
+    "simple-tensor-scales-score-options": simple(lengths=(200,), scale_dtype=BF16, **SCORE_OPTIONS),
     **on_both("all-empty", lengths=(0, 0)),
     **on_both("score-options", **SCORE_OPTIONS),
     **on_both("bias-after-score-options", bias_reach=40, **SCORE_OPTIONS),
@@ -105,6 +107,8 @@ _SCHEDULES = {
     "split-varying": split(lengths=_RAGGED, splits=16, varying=True),
     "simple-varying-e4m3": simple(lengths=_RAGGED, kv_dtype=E4M3, varying=True),
     "invariant-varying": Attention("invariant", _RAGGED, varying=True),
+    "lean-varying-tensor-scales": full_lean(varying=True, kv_dtype=E4M3, scale_dtype=FP32),
+    "grouped-varying-tensor-scales": Attention("grouped", _RAGGED, varying=True, scale_dtype=torch.float64),
     "merge-many": Merge(8, 300, 32, 128),
 }
 
@@ -131,8 +135,9 @@ _UPSTREAM = {
 GPU_PARITY = _SCHEDULES | _LIMITS | _UPSTREAM
 
 REPLAYED = ["lean-varying", "split-varying", "simple-varying-e4m3", "invariant-varying", "merge-many"]
+REPLAYED += ["lean-varying-tensor-scales", "grouped-varying-tensor-scales"]
 
-TRACED = ["lean-e4m3-bf16", "split-bias-after-score-options", "simple-mla", "merge"]
+TRACED = ["lean-tensor-scales", "split-bias-after-score-options", "simple-mla", "merge"]
 
 _PROBE = {"lengths": (70, 3, 17), "heads": 6, "kv_heads": 3}
 PROBED = {
@@ -177,10 +182,7 @@ GROWING = {
     "simple-mla": growing("simple", kv_heads=1, value_size=32, layout="mla"),
     "lean-bias": lambda length: growing("lean", bias_reach=length)(length),
     "invariant-bias": lambda length: growing("invariant", bias_reach=length)(length),
-    # A server's batch changes too, as requests come and go.
-    "lean-batch": lambda length: lean(lengths=(1,) * (length - 999), head_size=64),
-    "split-batch": lambda length: split(lengths=(1,) * (length - 999), head_size=64),
-    "simple-batch": lambda length: simple(lengths=(1,) * (length - 999), head_size=64),
+    "lean-scales": lambda length: lean(lengths=(3,), scale=1 / length),
     "merge-batch": lambda length: Merge(2, length - 999, 4, 64),
 }
 
@@ -188,7 +190,7 @@ SPILL_BUDGETS = {"attend_lean": (38, 51)}
 
 
 def compiled_calls(kernel, path):
-    cases = [lean(), lean(kv_dtype=E4M3, **SCORE_OPTIONS)]
+    cases = [lean(), lean(kv_dtype=E4M3, **SCORE_OPTIONS), simple(kv_dtype=E4M3, scale_dtype=FP32)]
     if path == "hopper":
         cases += [lean(heads=32, head_size=64, dtype=FP16, kv_dtype=E5M2, index_dtype=torch.int64)]
     else:

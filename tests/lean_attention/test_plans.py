@@ -28,12 +28,6 @@ class Passing(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-@pytest.fixture
-def no_tracing(lean, monkeypatch):
-    for operation in lean._runtime.operation.OPERATIONS:
-        monkeypatch.setattr(operation, "_trace", lambda _: pytest.fail("an eager call took the registered op"))
-
-
 @pytest.mark.parametrize("name", [name for name in cases.PARITY if name.endswith(("options", "mla", "bf16", "merge"))])
 def test_an_eager_call_is_launches_alone(lean, draw, no_tracing, name):
     plan = plan_of(lean, draw(cases.PARITY[name]))
@@ -49,9 +43,10 @@ def test_the_registered_op_gives_the_same_bits(lean, draw, route):
 
 
 @pytest.mark.parametrize("route", ["lean", "split", "simple", "invariant"])
-def test_a_plan_is_right_for_a_larger_call(lean, draw, fresh_plans, monkeypatch, path, route):
+def test_a_plan_is_right_for_a_longer_cache_and_other_scales(lean, draw, fresh_plans, monkeypatch, path, route):
     monkeypatch.setenv("DROPIN_BACKEND", "portable" if path == "portable" else "auto")
-    first, second = (draw(small(route, lengths, kv_heads=2, layout="by-head")) for lengths in ((5, 2), (9, 0, 40)))
+    first, second = (draw(small(route, lengths, kv_heads=2, layout="by-head")) for lengths in ((5, 2), (9, 40)))
+    second.arguments |= {"sm_scale": 0.05, "k_scale": 2.5, "v_scale": -3.0}
     judge(lean, first, first.call(lean))
     monkeypatch.setattr(lean._runtime.operation, "Plan", lambda: pytest.fail("planned again"))
     judge(lean, second, second.call(lean))

@@ -30,8 +30,8 @@ def decode_attention(
     kv_indices: Tensor,
     *,
     sm_scale: float | None = None,
-    k_scale: float = 1.0,
-    v_scale: float = 1.0,
+    k_scale: float | Tensor = 1.0,
+    v_scale: float | Tensor = 1.0,
     logit_cap: float = 0.0,
     sinks: Tensor | None = None,
     xai_temperature_len: int = -1,
@@ -45,6 +45,7 @@ def decode_attention(
     """The results are in `precision`, whatever `out_dtype` is."""
     batch, heads, head_size = q.shape
     _, kv_heads, value_size = v_cache.shape
+    k_scale, v_scale = (x.item() if isinstance(x, Tensor) else x for x in (k_scale, v_scale))
     scale = (head_size**-0.5 if sm_scale is None else sm_scale) * k_scale
     # Products are summed in float32 at least, as a GPU's matmul does, so that scaled FP8 cannot overflow float16.
     wide = torch.promote_types(precision, torch.float32)
@@ -90,8 +91,8 @@ def decode_attention_fwd(
     num_kv_splits: Tensor,
     max_kv_splits: int,
     sm_scale: float,
-    k_scale: float,
-    v_scale: float,
+    k_scale: float | Tensor,
+    v_scale: float | Tensor,
     logit_cap: float = 0.0,
     sinks: Tensor | None = None,
     xai_temperature_len: int = -1,
@@ -131,8 +132,8 @@ def decode_attention_fwd_grouped(
     attn_lse: Tensor,
     num_kv_splits: Tensor,
     max_kv_splits: int,
-    sm_scale_withk: float,
-    v_scale: float,
+    sm_scale_withk: float | Tensor,
+    v_scale: float | Tensor,
     logit_cap: float = 0.0,
     sinks: Tensor | None = None,
     xai_temperature_len: int = -1,
@@ -148,7 +149,7 @@ def decode_attention_fwd_grouped(
     values = k_buffer[..., : v_buffer.shape[2]] if has_mla else v_buffer
     decode_attention_fwd(
         q, k_buffer, values, o, kv_indptr, kv_indices, attn_logits, attn_lse, num_kv_splits, max_kv_splits,
-        sm_scale_withk, 1.0, v_scale, logit_cap, sinks, xai_temperature_len,
+        1.0, sm_scale_withk, v_scale, logit_cap, sinks, xai_temperature_len,
         score_mod=score_mod, aux_tensors=aux_tensors, precision=precision,
     )  # fmt: skip
 
@@ -164,8 +165,8 @@ def decode_attention_fwd_normal(
     attn_lse: Tensor,
     num_kv_splits: Tensor,
     max_kv_splits: int,
-    sm_scale_withk: float,
-    v_scale: float,
+    sm_scale_withk: float | Tensor,
+    v_scale: float | Tensor,
     logit_cap: float = 0.0,
     sinks: Tensor | None = None,
     xai_temperature_len: int = -1,

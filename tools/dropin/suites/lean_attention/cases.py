@@ -51,6 +51,7 @@ class Attention:
     programs: int | None = None  # by default, what `_lean_decode_launch_params` says
     varying: bool = False  # each draw has its own lengths, up to `lengths`, and its own split counts
     scale: float | None = None
+    scale_dtype: torch.dtype | None = None  # of k_scale, 0-d, and v_scale, [1]; by default they are numbers
     scores: Literal["plain", "sharp", "rising"] = "plain"
     query_unit: float = 1.0  # a power of two that multiplies the queries and divides the scale
     logit_cap: float = 0.0
@@ -99,6 +100,11 @@ class Attention:
             # Scores climb by up to 100 along the tokens. Some heads stay level, since a kernel may skip rescaling.
             queries[..., -1] = (torch.rand(batch, heads) * 16 - 4).clamp(min=0) / scale
         q = nan_rows(batch, heads, self.head_size, self.dtype, self.layout).copy_(queries * self.query_unit)
+        # Unequal and never 1, so that a dropped or swapped scale shows in every case.
+        scales: dict[str, Any] = {"k_scale": k_scale * 1.25, "v_scale": v_scale * 0.75}
+        if self.scale_dtype:
+            shapes = {"k_scale": (), "v_scale": (1,)}
+            scales = {name: ((torch.rand(shapes[name]) + 1) * x).to(self.scale_dtype) for name, x in scales.items()}
         return {
             "q": q,
             "k_cache": k,
@@ -106,9 +112,7 @@ class Attention:
             "kv_indptr": indptr,
             "kv_indices": indices.to(self.index_dtype),
             "sm_scale": scale / self.query_unit,
-            # Unequal and never 1, so that a dropped or swapped scale shows in every case.
-            "k_scale": k_scale * 1.25,
-            "v_scale": v_scale * 0.75,
+            **scales,
         }
 
     def _score_options(self, kernel: ModuleType) -> dict[str, Any]:

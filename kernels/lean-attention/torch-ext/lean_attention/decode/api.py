@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .call import NO_LEAN, Decode, Forward
-from .op import DECODE, forward_for
+from .op import DECODE, FORWARD
 from .score_mod_registry import key_and_aux
 
 
@@ -19,8 +19,8 @@ def decode_attention(
     kv_indices: Tensor,
     *,
     sm_scale: float | None = None,
-    k_scale: float = 1.0,
-    v_scale: float = 1.0,
+    k_scale: float | Tensor = 1.0,
+    v_scale: float | Tensor = 1.0,
     logit_cap: float = 0.0,
     sinks: Tensor | None = None,
     xai_temperature_len: int = -1,
@@ -39,7 +39,8 @@ def decode_attention(
         kv_indptr: int32 [>= batch + 1].
         kv_indices: int32 or int64 slots. Their values are not checked, nor are those of `kv_indptr`.
         sm_scale: multiplies every dot product; d ** -0.5 by default.
-        k_scale, v_scale: multiply the stored keys and values.
+        k_scale, v_scale: multiply the stored keys and values. Each is a number, or a floating-point tensor of one
+            element on q's device or the CPU.
         logit_cap: if positive, a score s becomes `logit_cap * tanh(s / logit_cap)`.
         sinks: [heads], one more score for each head, with a value of zero. It is neither scaled nor capped.
         xai_temperature_len: if positive and below a request's last position p, its scores are multiplied by
@@ -73,8 +74,8 @@ def decode_attention_fwd(
     num_kv_splits: Tensor,
     max_kv_splits: int,
     sm_scale: float,
-    k_scale: float,
-    v_scale: float,
+    k_scale: float | Tensor,
+    v_scale: float | Tensor,
     logit_cap: float = 0.0,
     sinks: Tensor | None = None,
     xai_temperature_len: int = -1,
@@ -114,7 +115,7 @@ def decode_attention_fwd(
     buffers = o, attn_logits, attn_lse, num_kv_splits, max_kv_splits
     lean = enable_lean, lean_Mp, lean_Lp, lean_Op, lean_locks
     fields = *tensors, *scores, *buffers, has_mla, use_pdl, page_size, False, *lean
-    forward_for(v_scale)(Forward(*fields))
+    FORWARD(Forward(*fields))
 
 
 def decode_attention_fwd_grouped(
@@ -128,8 +129,8 @@ def decode_attention_fwd_grouped(
     attn_lse: Tensor,
     num_kv_splits: Tensor,
     max_kv_splits: int,
-    sm_scale_withk: float,
-    v_scale: float,
+    sm_scale_withk: float | Tensor,
+    v_scale: float | Tensor,
     logit_cap: float = 0.0,
     sinks: Tensor | None = None,
     xai_temperature_len: int = -1,
@@ -146,7 +147,7 @@ def decode_attention_fwd_grouped(
     scores = 1.0, sm_scale_withk, v_scale, logit_cap, sinks, xai_temperature_len, key, aux
     buffers = o, attn_logits, attn_lse, num_kv_splits, max_kv_splits
     fields = *tensors, *scores, *buffers, has_mla, use_pdl, page_size, True, *NO_LEAN
-    forward_for(v_scale)(Forward(*fields))
+    FORWARD(Forward(*fields))
 
 
 def decode_attention_fwd_normal(
@@ -160,8 +161,8 @@ def decode_attention_fwd_normal(
     attn_lse: Tensor,
     num_kv_splits: Tensor,
     max_kv_splits: int,
-    sm_scale_withk: float,
-    v_scale: float,
+    sm_scale_withk: float | Tensor,
+    v_scale: float | Tensor,
     logit_cap: float = 0.0,
     sinks: Tensor | None = None,
     xai_temperature_len: int = -1,
@@ -176,4 +177,4 @@ def decode_attention_fwd_normal(
     scores = 1.0, sm_scale_withk, v_scale, logit_cap, sinks, xai_temperature_len, key, aux
     buffers = o, attn_logits, attn_lse, num_kv_splits, max_kv_splits
     fields = *tensors, *scores, *buffers, False, False, page_size, True, *NO_LEAN
-    forward_for(v_scale)(Forward(*fields))
+    FORWARD(Forward(*fields))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._runtime import Strided, cdiv, next_power_of_2
+from .._runtime import Strided, cdiv, next_power_of_2, unaligned
 from .call import Call
 from .schedule import TILE_HEADS, Work, divide_programs
 
@@ -18,6 +18,7 @@ class Inputs(NamedTuple):
     indices: Any
     group: Any  # query heads for each KV head
     scale: Any
+    k_factor: Any  # a pointer to one more factor of the scale, or None
     cap: Any
     temperature: Any  # 1 / log2(xai_temperature_len), or 0
 
@@ -32,6 +33,7 @@ class Outputs(NamedTuple):
     has_sinks: Any  # flags are floats, on which Triton never specialises
     lse_counts_sink: Any
     v_scale: Any
+    v_factor: Any  # like `Inputs.k_factor`
 
 
 class Partials(NamedTuple):
@@ -69,6 +71,7 @@ def inputs_of(call: Call) -> Inputs:
         indices=given.kv_indices,
         group=call.group,
         scale=given.scale,
+        k_factor=unaligned(given.k_factor),
         cap=given.logit_cap,
         temperature=1 / math.log2(given.temperature_len) if given.temperature_len > 0 else 0.0,
     )
@@ -88,6 +91,7 @@ def outputs_of(call: Call) -> Outputs:
         has_sinks=float(sinks is not None),
         lse_counts_sink=float(call.lse_counts_sink),
         v_scale=call.operands.v_scale,
+        v_factor=unaligned(call.operands.v_factor),
     )
 
 

@@ -19,8 +19,8 @@ class Decode(NamedTuple):
     kv_indptr: AnyTensor
     kv_indices: AnyTensor
     sm_scale: float | None
-    k_scale: float
-    v_scale: float
+    k_scale: float | AnyTensor
+    v_scale: float | AnyTensor
     logit_cap: float
     sinks: AnyTensor
     xai_temperature_len: int
@@ -41,8 +41,8 @@ class Forward(NamedTuple):
     kv_indptr: AnyTensor
     kv_indices: AnyTensor
     sm_scale: float
-    k_scale: float
-    v_scale: float
+    k_scale: float | AnyTensor
+    v_scale: float | AnyTensor
     logit_cap: float
     sinks: AnyTensor
     xai_temperature_len: int

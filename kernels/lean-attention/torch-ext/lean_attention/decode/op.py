@@ -11,24 +11,25 @@ from .buffers import check_buffers, check_lean_scratch
 from .call import NO_LEAN, Call, Decode, Forward, Lean, SplitK
 from .gates import _LEAN_BLOCK_M
 from .operands import OPERANDS_SCHEMA, Operands, check_operands
+from .scales import on_device
 
 _PATHS = Paths(__package__, "hopper", "portable")
 
 # Batch invariance forbids choosing this by the batch. With 8 KV heads it gives one request 128 programs.
 _INVARIANT_SPLITS = 16
 
-_BY_TOKEN = ("k", "v", "kv_indices", "aux")
-_BY_REQUEST = ("q", "kv_indptr", "o", "attn_logits", "attn_lse", "num_kv_splits")
-
 
 def _pinned(call: Any) -> Any:
-    """Hold the plan to all that no server changes between steps. One guard then stands for all checks of a size."""
-    pinned = {}
-    for name, x in call._asdict().items():
-        if isinstance(x, Operand) and name in (*_BY_TOKEN, *_BY_REQUEST) and name != "aux":
-            strides = tuple(map(int, x.strides)) if name in _BY_REQUEST else x.strides
-            pinned[name] = x.as_strided((*x.shape[:1], *map(int, x.shape[1:])), strides)
+    """Hold the plan to the caches' heads and channels. One guard then stands for all checks of each."""
+    caches = {name: x for name, x in (("k", call.k), ("v", call.v)) if isinstance(x, Operand)}
+    pinned = {name: x.as_strided((*x.shape[:1], *map(int, x.shape[1:])), x.strides) for name, x in caches.items()}
     return call._replace(**pinned)
+
+
+def _build(plan: Plan, call: Call) -> None:
+    given = call.operands
+    operands = given._replace(k_factor=on_device(plan, given.k_factor), v_factor=on_device(plan, given.v_factor))
+    _PATHS.build(plan, call._replace(operands=operands))
 
 
 def _checked_decode(call: Decode) -> Operands:
@@ -62,7 +63,7 @@ def _plan_decode(plan: Plan, call: Decode) -> Any:
         algorithm = Lean(lse.new_empty(rows), lse.new_empty(rows), lse.new_empty((*rows, value_size)))
     attn_logits = lse.new_empty((batch, heads, splits, value_size))
     from_keys = value_size < k.shape[2] and v.starts_with(k) and v.strides == k.strides
-    _PATHS.build(plan, Call(operands, from_keys, out, attn_logits, attn_lse, algorithm, lse_counts_sink=True))
+    _build(plan, Call(operands, from_keys, out, attn_logits, attn_lse, algorithm, lse_counts_sink=True))
     return (out, lse) if call.return_lse else out
 
 
@@ -96,7 +97,7 @@ def _plan_forward(plan: Plan, call: Forward) -> None:
     operands, is_lean, from_keys = _checked_forward(call)
     algorithm = Lean(call.lean_Mp, call.lean_Lp, call.lean_Op) if is_lean else SplitK(call.num_kv_splits, None)
     attn_logits = call.attn_logits[:, :, : int(call.max_kv_splits)]
-    _PATHS.build(plan, Call(operands, from_keys, call.o, attn_logits, call.attn_lse, algorithm, lse_counts_sink=False))
+    _build(plan, Call(operands, from_keys, call.o, attn_logits, call.attn_lse, algorithm, lse_counts_sink=False))
 
 
 def _trace_forward(call: Forward) -> None:
@@ -108,19 +109,18 @@ def _trace_forward(call: Forward) -> None:
         ops.split_k.default(*buffers, *operands)
 
 
-DECODE = Operation(Decode, _plan_decode, _trace_decode, growing=(*_BY_TOKEN, "q", "kv_indptr"))
-_FORWARD = Operation(Forward, _plan_forward, _trace_forward, growing=_BY_TOKEN)
-_SCALED_FORWARD = Operation(Forward, _plan_forward, _trace_forward, growing=(*_BY_TOKEN, *_BY_REQUEST))
+def _without_gradients(call: Any) -> Any:
+    """There are none to give, so a scale that is a Parameter need not take its call through the registered op."""
+    operation, trace = (DECODE, _trace_decode) if isinstance(call, Decode) else (FORWARD, _trace_forward)
+    scales = {"k_scale": call.k_scale, "v_scale": call.v_scale}
+    detached = {name: x.detach() for name, x in scales.items() if isinstance(x, Tensor) and x.requires_grad}
+    return operation(call._replace(**detached)) if detached else trace(call)
 
 
-def forward_for(v_scale: Any) -> Operation:
-    """A plan for one batch size is the quickest to find.
-
-    But each layer of an FP8 cache has scales, and so plans, of its own. Those must serve every batch size, or there
-    would be too many to keep.
-    """
-    return _FORWARD if type(v_scale) is float and v_scale == 1.0 else _SCALED_FORWARD
-
+# The batch is left out: each size gets a plan of its own, which is quicker to find than one for all sizes.
+_GROWING = ("k", "v", "kv_indices", "aux", "sm_scale", "k_scale", "v_scale")
+DECODE = Operation(Decode, _plan_decode, _trace_decode, differentiate=_without_gradients, growing=_GROWING)
+FORWARD = Operation(Forward, _plan_forward, _trace_forward, differentiate=_without_gradients, growing=_GROWING)
 
 _BUFFERS_SCHEMA = (
     "Tensor(a!) o, Tensor(b!) attn_logits, Tensor(c!) attn_lse, Tensor num_kv_splits, SymInt max_kv_splits,"
@@ -166,5 +166,4 @@ def _lean(*arguments: Any) -> None:
 
 def _run_forward(buffers: tuple, lean: tuple, operands: tuple) -> None:
     use_pdl, page_size, is_grouped = False, 1, True  # so that `values_from_keys` counts as it stands
-    call = Forward._make((*Operands(*operands).as_given(), *buffers, use_pdl, page_size, is_grouped, *lean))
-    forward_for(call.v_scale).run(call)
+    FORWARD.run(Forward._make((*Operands(*operands).as_given(), *buffers, use_pdl, page_size, is_grouped, *lean)))

@@ -8,17 +8,16 @@ import torch
 from .._runtime import AnyTensor, check_integer, check_number, check_tensor
 from ..limits import FLOATS, LARGEST_HEAD_SIZE
 from .call import Decode, Forward
+from .scales import as_float, check_cap, check_range, checked_scale
 
 _FP8_FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2", torch.float8_e4m3fnuz: "e4m3fnuz"}
 _FP8_DTYPES = {name: dtype for dtype, name in _FP8_FORMATS.items()}
 _AUX_DTYPES = (*FLOATS, torch.float64, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
-# The kernels multiply a scale or a cap by up to 2**6, for the temperature and the change of base, in float32.
-_LARGEST_FACTOR = 2.0**120
-
 # The fields of `Operands`, which end the arguments of each op.
 OPERANDS_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, str kv_format, Tensor kv_indptr, Tensor kv_indices, float scale, float v_scale,"
-    " float logit_cap, Tensor? sinks, int temperature_len, str score_mod_key, Tensor? aux"
+    " Tensor? k_factor, Tensor? v_factor, float logit_cap, Tensor? sinks, int temperature_len, str score_mod_key,"
+    " Tensor? aux"
 )
 
 
@@ -31,6 +30,8 @@ class Operands(NamedTuple):
     kv_indices: AnyTensor
     scale: float
     v_scale: float
+    k_factor: AnyTensor  # a k_scale given as a tensor, which multiplies `scale`
+    v_factor: AnyTensor  # likewise
     logit_cap: float
     sinks: AnyTensor
     temperature_len: int
@@ -46,15 +47,15 @@ class Operands(NamedTuple):
         k, v = self.k, self.v
         if self.kv_format:
             k, v = k.view(_FP8_DTYPES[self.kv_format]), v.view(_FP8_DTYPES[self.kv_format])
-        scores = self.scale, 1.0, self.v_scale, self.logit_cap, self.sinks, self.temperature_len
+        k_scale = 1.0 if self.k_factor is None else self.k_factor
+        v_scale = self.v_scale if self.v_factor is None else self.v_factor
+        scores = self.scale, k_scale, v_scale, self.logit_cap, self.sinks, self.temperature_len
         return self.q, k, v, self.kv_indptr, self.kv_indices, *scores, self.score_mod_key, self.aux
 
 
 def check_operands(call: Decode | Forward, k_name: str, v_name: str, k_scale_name: str = "k_scale") -> Operands:
     """`sm_scale` is the caller's to check; None stands for the usual one."""
     q, k, v, kv_indptr, kv_indices, sinks = call.q, call.k, call.v, call.kv_indptr, call.kv_indices, call.sinks
-    sm_scale, k_scale, v_scale, logit_cap = call.sm_scale, call.k_scale, call.v_scale, call.logit_cap
-    xai_temperature_len = call.xai_temperature_len
     check_tensor("q", q, ("batch", "heads", "d"), FLOATS)
     batch, heads, head_size = q.shape
     device = q.device
@@ -68,9 +69,16 @@ def check_operands(call: Decode | Forward, k_name: str, v_name: str, k_scale_nam
         raise ValueError(f"q's heads must be a multiple of {k_name}'s, got {heads} and {kv_heads}")
     check_rows("kv_indptr", kv_indptr, batch + 1, (), (torch.int32,), device)
     check_tensor("kv_indices", kv_indices, ("tokens",), (torch.int32, torch.int64), device)
-    check_number(k_scale_name, k_scale)
-    check_number("v_scale", v_scale)
-    check_number("logit_cap", logit_cap)
+    k_scale, k_factor = checked_scale(k_scale_name, call.k_scale, device)
+    v_scale, v_factor = checked_scale("v_scale", call.v_scale, device)
+    scale = (head_size**-0.5 if call.sm_scale is None else as_float(call.sm_scale)) * k_scale
+    check_range("sm_scale * k_scale" if k_scale_name == "k_scale" else k_scale_name, scale)
+    check_range("v_scale", v_scale)
+    check_number("logit_cap", call.logit_cap)
+    logit_cap = max(float(call.logit_cap), 0.0)
+    if logit_cap > 0:
+        check_cap(logit_cap, scale)
+    xai_temperature_len = call.xai_temperature_len
     if sinks is not None:
         check_tensor("sinks", sinks, (heads,), (*FLOATS, torch.float64), device)
     check_integer("xai_temperature_len", xai_temperature_len)
@@ -82,21 +90,8 @@ def check_operands(call: Decode | Forward, k_name: str, v_name: str, k_scale_nam
     kv_format = _FP8_FORMATS.get(k.dtype, "")
     if kv_format:
         k, v = k.view(torch.uint8), v.view(torch.uint8)
-    scale = (head_size**-0.5 if sm_scale is None else float(sm_scale)) * float(k_scale)
-    v_scale, logit_cap = float(v_scale), max(float(logit_cap), 0.0)
-    _check_range("sm_scale * k_scale" if k_scale_name == "k_scale" else k_scale_name, scale)
-    _check_range("v_scale", v_scale)
-    if logit_cap > 0:
-        _check_range("logit_cap", logit_cap)
-        if logit_cap * _LARGEST_FACTOR < max(abs(scale), 1.0):
-            raise ValueError(f"logit_cap is too small to divide a scale of {scale} by in float32, got {logit_cap}")
-    scores = scale, v_scale, logit_cap, sinks, max(int(xai_temperature_len), 0)
+    scores = scale, v_scale, k_factor, v_factor, logit_cap, sinks, max(int(xai_temperature_len), 0)
     return Operands(q, k, v, kv_format, kv_indptr, kv_indices, *scores, call.score_mod_key, call.aux)
-
-
-def _check_range(name: str, value: float) -> None:
-    if not -_LARGEST_FACTOR <= value <= _LARGEST_FACTOR:
-        raise ValueError(f"{name} must be at most 2**120 in magnitude, got {value}")
 
 
 def check_rows(

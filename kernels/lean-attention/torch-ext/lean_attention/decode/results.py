@@ -6,7 +6,7 @@ import triton.language as tl
 from .._runtime import address
 from .arguments import Outputs, Partials
 from .schedule import TILE_HEADS, Schedule, Segment, heads_of, tokens_of
-from .scores import finite_shift
+from .scores import finite_shift, read_factor
 
 
 @triton.jit
@@ -23,7 +23,7 @@ def store_output(
     """Apply the sink and the value scale; return the log-sum-exp to report."""
     sink = tl.load(outputs.sinks + head, real & (outputs.has_sinks != 0), float("-inf")).to(tl.float32)
     # Without keys or a sink this is exp(-inf - 0): nothing is taken from an output of zeros.
-    factor = outputs.v_scale / (1.0 + tl.exp(sink - finite_shift(log)))
+    factor = outputs.v_scale * read_factor(outputs.v_factor) / (1.0 + tl.exp(sink - finite_shift(log)))
     tl.store(address(outputs.out, (request, head)) + channel, out * factor, real & (channel < VALUE_DIM))
     larger, smaller = tl.where(sink > log, sink, log), tl.minimum(sink, log)
     with_sink = larger + tl.log(1.0 + tl.exp(smaller - tl.where(tl.abs(larger) == float("inf"), 0.0, larger)))

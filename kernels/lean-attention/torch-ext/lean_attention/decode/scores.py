@@ -27,11 +27,22 @@ def heat_of(inputs: Inputs, length: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def scores_of(inputs: Inputs, products: tl.tensor, heat: tl.tensor, HAS_CAP: tl.constexpr) -> tl.tensor:
+def read_factor(pointer: tl.tensor) -> tl.tensor:
+    """Without a pointer it is the constant 1, whose products the compiler removes."""
+    factor = 1.0
+    if pointer is not None:
+        factor = tl.load(pointer).to(tl.float32)
+    return factor
+
+
+@triton.jit
+def scores_of(
+    inputs: Inputs, products: tl.tensor, k_factor: tl.tensor, heat: tl.tensor, HAS_CAP: tl.constexpr
+) -> tl.tensor:
     if HAS_CAP:
-        return _tanh(products * (inputs.scale / inputs.cap)) * (inputs.cap * heat)
+        return _tanh(products * (inputs.scale * k_factor / inputs.cap)) * (inputs.cap * heat)
     else:
-        return products * (inputs.scale * heat)
+        return products * (inputs.scale * k_factor * heat)
 
 
 @triton.jit

@@ -16,7 +16,7 @@ from ..._runtime.ptx import uniform
 from ..arguments import Inputs, Outputs, Partials
 from ..results import forget_record, store_segment
 from ..schedule import Schedule, Segment, Work, first_segment, heads_of, is_live, next_segment, tokens_of
-from ..scores import LOG2E, finite_shift, heat_of, scores_of
+from ..scores import LOG2E, finite_shift, heat_of, read_factor, scores_of
 from .operands import (
     count_along,
     in_channel_order,
@@ -158,7 +158,7 @@ def attend_lean(inputs: Inputs, outputs: Outputs, partials: Partials, work: Work
     top = gl.full([WARPS, 1, HEADS], float("-inf"), gl.float32, PRODUCTS)
     total = gl.zeros([WARPS, 8, HEADS], gl.float32, PRODUCTS)  # each lane's own tokens
     unscale = gl.full_like(top, 1.0)
-    heat = 1.0
+    k_factor, heat = read_factor(inputs.k_factor), 1.0
     while step.is_live:
         slots, after = next_slots, _next_step(schedule, following, inputs.group, STEP)
         next_slots = _read_slots(inputs, after, FORM)
@@ -176,7 +176,7 @@ def attend_lean(inputs: Inputs, outputs: Outputs, partials: Partials, work: Work
             q = _load_queries(inputs, following, FORM)
 
         ahead = count_along(0, WARPS, PRODUCTS) * TOKENS + count_along(1, TOKENS, PRODUCTS)
-        scores = scores_of(inputs, products * unscale, heat, FORM.has_cap)
+        scores = scores_of(inputs, products * unscale, k_factor, heat, FORM.has_cap)
         scores = gl.where(ahead < step.last - step.token, scores, float("-inf"))
         new_top = gl.maximum(top, gl.max(scores, 1, keep_dims=True))
         shift = finite_shift(new_top)

@@ -8,7 +8,7 @@ import triton.language as tl
 from ..._runtime import Strided, address
 from ..arguments import Inputs
 from ..schedule import TILE_HEADS, heads_of
-from ..scores import LOG2E, finite_shift, heat_of, scores_of
+from ..scores import LOG2E, finite_shift, heat_of, read_factor, scores_of
 
 
 class Form(NamedTuple):
@@ -77,7 +77,7 @@ def attend(
     q = _read(address(inputs.q, (request, head)), real, 0, LEAD, FORM.dim)
     if REST > 0:
         q_rest = _read(address(inputs.q, (request, head)), real, LEAD, REST, FORM.dim)
-    heat = heat_of(inputs, length)
+    k_factor, heat = read_factor(inputs.k_factor), heat_of(inputs, length)
 
     top = tl.full((TILE_HEADS, 1), float("-inf"), tl.float32)
     total = tl.zeros((TILE_HEADS, 1), tl.float32)
@@ -92,7 +92,7 @@ def attend(
         if REST > 0:
             k_rest = _as_query_type(_read(keys, valid[:, None], LEAD, REST, FORM.dim), q, FORM)
             products = tl.dot(q_rest, tl.trans(k_rest), products, input_precision="ieee")
-        scores = scores_of(inputs, products, heat, FORM.has_cap)
+        scores = scores_of(inputs, products, k_factor, heat, FORM.has_cap)
         if SCORE_MOD is not None:
             kv_pos, q_idx, mask = token[None, :], request.to(tl.int64), real & valid[None, :]
             scores = SCORE_MOD(
