@@ -70,6 +70,7 @@ PARITY = {
     "invariant": Attention("invariant", (70, 0), heads=4, kv_heads=1),
     "invariant-score-options": Attention("invariant", (70, 0), heads=4, kv_heads=1, **SCORE_OPTIONS),
     "merge": Merge(3, 2, 4, 128),
+    "merge-tokens": Merge(3, 2, 4, 128, tokens=3),
     "merge-one-shard": Merge(1, 2, 4, 128),
     "merge-fp32-d13": Merge(9, 2, 4, 13, FP32),
 }
@@ -137,7 +138,7 @@ GPU_PARITY = _SCHEDULES | _LIMITS | _UPSTREAM
 REPLAYED = ["lean-varying", "split-varying", "simple-varying-e4m3", "invariant-varying", "merge-many"]
 REPLAYED += ["lean-varying-tensor-scales", "grouped-varying-tensor-scales"]
 
-TRACED = ["lean-tensor-scales", "split-bias-after-score-options", "simple-mla", "merge"]
+TRACED = ["lean-tensor-scales", "split-bias-after-score-options", "simple-mla", "merge", "merge-tokens"]
 
 _PROBE = {"lengths": (70, 3, 17), "heads": 6, "kv_heads": 3}
 PROBED = {
@@ -183,6 +184,7 @@ GROWING = {
     "lean-bias": lambda length: growing("lean", bias_reach=length)(length),
     "invariant-bias": lambda length: growing("invariant", bias_reach=length)(length),
     "lean-scales": lambda length: lean(lengths=(3,), scale=1 / length),
+    "merge-tokens-batch": lambda length: Merge(2, length - 999, 4, 64, tokens=2),
     "merge-batch": lambda length: Merge(2, length - 999, 4, 64),
 }
 
@@ -195,6 +197,7 @@ def compiled_calls(kernel, path):
         cases += [lean(heads=32, head_size=64, dtype=FP16, kv_dtype=E5M2, index_dtype=torch.int64)]
     else:
         cases += [Attention("invariant", FEW, bias_reach=8, **MLA), Merge(2, 2, 4, 128)]
+        cases += [Merge(2, 2, 4, 128, tokens=3)]
     return [case.build(kernel) for case in cases]
 
 

@@ -164,24 +164,6 @@ def test_every_finite_fp8_value_is_read_exactly(lean, device, path, dtype, kv_dt
     assert torch.equal(out.float(), values.float().repeat_interleave(4, 1))
 
 
-def test_shards_merge_into_the_whole(lean, draw, path):
-    """The first shard alone has the sinks. The last is empty, and so is the second request in every shard."""
-    problem = draw(cases.simple(lengths=(90, 0), logit_cap=2.0, sinks=cases.FP32, out_dtype=cases.FP32))
-    start = problem.arguments["kv_indptr"][:1]
-    with taking(path):
-        states = [
-            problem.call(lean, kv_indptr=start + start.new_tensor([low, high, high]), **options)
-            for low, high, options in ((0, 33, {}), (33, 90, {"sinks": None}), (90, 90, {"sinks": None}))
-        ]
-    judge(lean, problem, lean.merge_attention_states(*map(torch.stack, zip(*states, strict=True))))
-
-
-def test_merging_no_shards_gives_the_empty_state(lean, device):
-    with torch.device(device):
-        out, lse = lean.merge_attention_states(torch.empty(0, 2, 4, 128), torch.empty(0, 2, 4))
-    assert out.shape == (2, 4, 128) and not out.any() and lse.isneginf().all()
-
-
 @triton.jit
 def windowed(qk, q_pos, kv_pos, q_idx, head, mask, Aux0, aux0_stride_t, aux0_stride_h, aux0_len):
     """Uses every argument, and hides whole blocks and whole chunks of tokens."""

@@ -119,6 +119,7 @@ def test_other_calls(lean, draw, changes, overrides, error, message):
         ("outputs", list, TypeError, "outputs must be a tensor, got list"),
         ("outputs", lambda x: x[..., :0], ValueError, "outputs' last dimension .* got 0"),
         ("lses", lambda x: x[:2], ValueError, r"lses must have shape \[3, 2, 4\], got \[2, 2, 4\]"),
+        ("outputs", lambda x: x[:, :, None], ValueError, r"lses must have shape \[3, 2, 4, 1\], got \[3, 2, 4\]"),
         ("lses", torch.Tensor.half, TypeError, "lses must be torch.float32"),
     ],
 )

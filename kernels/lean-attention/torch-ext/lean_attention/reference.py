@@ -74,9 +74,12 @@ def decode_attention(
 def merge_attention_states(
     outputs: Tensor, lses: Tensor, *, precision: torch.dtype = torch.float64
 ) -> tuple[Tensor, Tensor]:
+    has_tokens = outputs.ndim == 5
+    lses = lses.mT if has_tokens else lses
+    lses = lses.masked_fill(lses.isinf(), -math.inf)
     weights, lse = _softmax(lses.to(torch.promote_types(precision, torch.float32)), 0)
     present = outputs.to(precision).where(lses[..., None] != -math.inf, 0)
-    return (weights[..., None].to(precision) * present).sum(0), lse
+    return (weights[..., None].to(precision) * present).sum(0), lse.mT if has_tokens else lse
 
 
 def decode_attention_fwd(

@@ -159,15 +159,20 @@ class Merge:
     heads: int
     value_size: int
     dtype: torch.dtype = torch.bfloat16
+    tokens: int | None = None  # for each request, in the shapes of flash-mla's decode
 
     def build(self, kernel: ModuleType) -> Problem:
         """A quarter of the states are empty, as are all of the first head's. The others would overflow `exp`."""
-        states = (self.shards, self.batch, self.heads)
+        states = (self.shards, self.batch * (self.tokens or 1), self.heads)
         empty = torch.rand(states) < 0.25
         empty[:, :1, 0] = True
-        outputs = nan_rows(self.shards * self.batch, self.heads, self.value_size, self.dtype, "unaligned").normal_()
+        outputs = nan_rows(states[0] * states[1], self.heads, self.value_size, self.dtype, "unaligned").normal_()
         outputs = outputs.unflatten(0, states[:2]).masked_fill_(empty[..., None], torch.nan)
-        lses = (torch.randn(states) * 2 + torch.randn(states[1:]) * 100).masked_fill_(empty, -torch.inf)
+        marks = torch.where(torch.rand(states) < 0.5, -torch.inf, torch.inf)
+        lses = torch.where(empty, marks, torch.randn(states) * 2 + torch.randn(states[1:]) * 100)
+        if self.tokens:
+            outputs, lses = (x.unflatten(1, (self.batch, self.tokens)) for x in (outputs, lses))
+            lses = lses.mT.contiguous()
         tolerances: dict[str, Tolerance | None] = {"out": output_tolerance(self.dtype), "lse": LSE_TOLERANCE}
         arguments = {"outputs": outputs, "lses": lses}
         return Problem("merge_attention_states", arguments, tolerances, self.dtype, pathless=True)

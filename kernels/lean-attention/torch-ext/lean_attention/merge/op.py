@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._ops import add_op_namespace_prefix, ops
-from .._runtime import AnyTensor, Operand, Operation, Paths, Plan, check_tensor
+from .._runtime import AnyTensor, Operand, Operation, Paths, Plan, check_strided, check_tensor, is_tensor
 from ..limits import FLOATS, LARGEST_HEAD_SIZE
 
 _PATHS = Paths(__package__, "portable")
@@ -18,18 +18,22 @@ class States(NamedTuple):
 
 
 class Call(NamedTuple):
-    outputs: Operand
-    lses: Operand
-    out: Operand  # contiguous, as is `lse`
+    outputs: Operand  # [shards, batch, tokens, heads, d_v]
+    lses: Operand  # [shards, batch, tokens, heads]
+    out: Operand  # dense in that order, as is `lse`
     lse: Operand
 
 
 def _checked(call: States) -> States:
     outputs, lses = call
-    check_tensor("outputs", outputs, ("shards", "batch", "heads", "d_v"), FLOATS)
-    if not 1 <= outputs.shape[3] <= LARGEST_HEAD_SIZE:
-        raise ValueError(f"outputs' last dimension must be from 1 to {LARGEST_HEAD_SIZE}, got {outputs.shape[3]}")
-    check_tensor("lses", lses, outputs.shape[:3], (torch.float32,), outputs.device)
+    has_tokens = is_tensor(outputs) and outputs.ndim == 5
+    rows = ("shards", "batch", "tokens", "heads") if has_tokens else ("shards", "batch", "heads")
+    check_tensor("outputs", outputs, (*rows, "d_v"), FLOATS)
+    sizes = outputs.shape
+    if not 1 <= sizes[-1] <= LARGEST_HEAD_SIZE:
+        raise ValueError(f"outputs' last dimension must be from 1 to {LARGEST_HEAD_SIZE}, got {sizes[-1]}")
+    shape = (sizes[0], sizes[1], sizes[3], sizes[2]) if has_tokens else sizes[:3]
+    check_strided("lses", lses, shape, (torch.float32,), outputs.device)
     return call
 
 
@@ -38,13 +42,16 @@ torch.library.define(add_op_namespace_prefix("merge_states"), "(Tensor outputs, 
 
 @torch.library.register_fake(add_op_namespace_prefix("merge_states"))
 def _outputs(outputs: AnyTensor, lses: AnyTensor) -> tuple[AnyTensor, AnyTensor]:
-    return outputs.new_empty(outputs.shape[1:]), lses.new_empty(lses.shape[1:])
+    lse = lses.new_empty(outputs.shape[1:-1])
+    return outputs.new_empty(outputs.shape[1:]), lse.mT if outputs.ndim == 5 else lse
 
 
 def _plan(plan: Plan, call: States) -> tuple[Operand, Operand]:
-    results = _outputs(*_checked(call))
-    _PATHS.build(plan, Call(*call, *results))
-    return results
+    outputs, lses = _checked(call)
+    out, lse = _outputs(outputs, lses)
+    by_token = (outputs, lses.mT) if outputs.ndim == 5 else (outputs[:, :, None], lses[:, :, None])
+    _PATHS.build(plan, Call(*by_token, out, lse))
+    return out, lse
 
 
 def _trace(call: States) -> tuple[Tensor, Tensor]:

@@ -7,8 +7,15 @@ from ..._runtime import Strided
 
 
 @triton.jit
+def _read_lse(pointer: tl.tensor) -> tl.tensor:
+    """flash-mla marks a row without keys by +inf."""
+    lse = tl.load(pointer)
+    return tl.where(lse == float("inf"), float("-inf"), lse)
+
+
+@triton.jit
 def _weight(lse: tl.tensor, largest: tl.tensor) -> tl.tensor:
-    """exp(lse - largest), which is 1 rather than NaN where both are the same infinity."""
+    """exp(lse - largest), which is 1 rather than NaN where both are -inf."""
     is_largest = lse == largest
     return tl.exp(tl.where(is_largest, 0.0, lse) - tl.where(is_largest, 0.0, largest))
 
@@ -20,26 +27,27 @@ def merge_shards(
     out: tl.tensor,
     lse: tl.tensor,
     shards: tl.tensor,
+    tokens: tl.tensor,
     heads: tl.tensor,
     VALUE_SIZE: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    request, head = row // heads, row % heads
+    request, token, head = row // heads // tokens, row // heads % tokens, row % heads
     channels = tl.arange(0, CHANNELS)
-    logs = lses.data + (request * lses.strides[1] + head)
-    rows = outputs.data + (request * outputs.strides[1] + head * outputs.strides[2])
+    logs = lses.data + (request * lses.strides[1] + token * lses.strides[2] + head * lses.strides[3])
+    rows = outputs.data + (request * outputs.strides[1] + token * outputs.strides[2] + head * outputs.strides[3])
 
     largest = tl.full((), float("-inf"), tl.float32)
     shard_log = logs
     for _ in range(shards):
-        largest = tl.maximum(largest, tl.load(shard_log))
+        largest = tl.maximum(largest, _read_lse(shard_log))
         shard_log += lses.strides[0]
 
     total = tl.zeros((), tl.float32)
     merged = tl.zeros((CHANNELS,), tl.float32)
     for _ in range(shards):
-        log = tl.load(logs)
+        log = _read_lse(logs)
         weight = _weight(log, largest)
         values = tl.load(rows + channels, mask=(channels < VALUE_SIZE) & (log != float("-inf")), other=0.0)
         merged += weight * values.to(tl.float32)

@@ -1,0 +1,42 @@
+"""Shards merge into the whole, whichever kernel attended to them."""
+
+import pytest
+import torch
+
+from dropin.paths import taking
+from dropin.problem import judge
+
+from . import cases
+
+
+def test_shards_merge_into_the_whole(lean, draw, path):
+    """The first shard alone has the sinks. The last is empty, and so is the second request in every shard."""
+    problem = draw(cases.simple(lengths=(90, 0), logit_cap=2.0, sinks=cases.FP32, out_dtype=cases.FP32))
+    start = problem.arguments["kv_indptr"][:1]
+    with taking(path):
+        states = [
+            problem.call(lean, kv_indptr=start + start.new_tensor([low, high, high]), **options)
+            for low, high, options in ((0, 33, {}), (33, 90, {"sinks": None}), (90, 90, {"sinks": None}))
+        ]
+    judge(lean, problem, lean.merge_attention_states(*map(torch.stack, zip(*states, strict=True))))
+
+
+def test_merging_no_shards_gives_the_empty_state(lean, device):
+    with torch.device(device):
+        out, lse = lean.merge_attention_states(torch.empty(0, 2, 4, 128), torch.empty(0, 2, 4))
+    assert out.shape == (2, 4, 128) and not out.any() and lse.isneginf().all()
+
+
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_an_empty_shard_of_flash_mla_changes_nothing(lean, load_kernel, device, no_tracing, tokens):
+    mla = load_kernel("flash-mla")
+    torch.manual_seed(0)
+    with torch.device(device):
+        q, cache = torch.randn(1, tokens, 2, 576).bfloat16(), torch.randn(1, 64, 1, 576).bfloat16()
+        table, lengths = torch.zeros(1, 1, dtype=torch.int32), torch.tensor([[64], [0]], dtype=torch.int32)
+    full, empty = (mla.flash_mla_with_kvcache(q, cache, table, n, 512, *mla.get_mla_metadata()) for n in lengths)
+    assert full[1].isfinite().all() and empty[1].isposinf().all()
+
+    for states in ((full, empty), (empty, full)):
+        out, lse = lean.merge_attention_states(*map(torch.stack, zip(*states, strict=True)))
+        assert torch.equal(out, full[0]) and torch.equal(lse, full[1])
