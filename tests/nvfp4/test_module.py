@@ -6,11 +6,9 @@ from torch import nn
 
 from dropin.suites.nvfp4.inputs import random_codes, random_scales
 
+from .checkpoint_tools import distance
+
 DEPTH = 192
-
-
-def distance(actual, expected):
-    return ((actual.cpu().float() - expected.float()).norm() / expected.float().norm()).item()
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,110 @@
+"""How a layer's bytes lie: the layout of its scales, and the order of its nibbles.
+
+Where N is a multiple of 128 and K of 64, tiled scales have the shape of linear ones, and not every writer says which
+it wrote. The values usually do. Nothing in them shows the order of the nibbles.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..layouts import BLOCK, TILE_ROWS, SfLayout, round_up, scale_shape
+from .declarations import Declared
+from .dialects import MODELOPT, TORCHAO, Dialect
+from .stored import Stored
+
+LINEAR, TILED = SfLayout.layout_linear, SfLayout.layout_128x4
+PADDING = 16  # writers pad rows to a multiple of this, and ModelOpt's `row_col` also the columns of both tensors
+_SAMPLE_BLOCKS = 2**14
+_CERTAIN = 5  # standard deviations
+
+
+class Scales(NamedTuple):
+    stored: Stored
+    layout: SfLayout
+    width: int  # of a row, with its padding
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        """Linear, whatever is stored. `start` must begin a tile."""
+        if self.layout == LINEAR:
+            return self.stored.rows(start, stop, self.width)
+        tiles = self.stored.rows(start, round_up(stop, TILE_ROWS), self.width)
+        return in_linear_order(tiles).reshape(tiles.shape)[: stop - start]
+
+
+def in_linear_order(tiled: Tensor) -> Tensor:
+    """A view of 128x4 scales [R, C] whose elements come in linear order."""
+    return tiled.view(tiled.shape[0] // TILE_ROWS, tiled.shape[1] // 4, 32, 4, 4).transpose(1, 3)
+
+
+def arrange(codes: Stored, scales: Stored, dialect: Dialect, declared: Declared) -> tuple[Scales, bool]:
+    """The scales, and whether the even element is in the high nibble."""
+    readings = _readings(codes, scales, dialect, dialect.layout if declared.layout is None else declared.layout)
+    chosen = readings[0] if len(readings) == 1 else _choose(codes, readings[0], readings[1], declared)
+    if declared.high_nibble_first is not None:
+        return chosen, declared.high_nibble_first
+    if dialect is MODELOPT and chosen.layout == TILED and declared.layout is None:
+        linear_shape = [codes.shape[0], 2 * codes.shape[1] // BLOCK]
+        sign = "by its values" if len(readings) > 1 else f"linear is {linear_shape}, got {list(scales.shape)}"
+        raise ValueError(
+            f"{scales.key} is tiled 128x4 ({sign}), and nothing says who wrote it. Pass the checkpoint's path, whose "
+            'header or config may, or scale_layout="128x4": alone for ModelOpt, and with high_nibble_first=True for '
+            "ComfyUI and LTX-2"
+        )
+    return chosen, False
+
+
+def _readings(codes: Stored, scales: Stored, dialect: Dialect, layout: SfLayout | None) -> list[Scales]:
+    """Those that the shape allows, linear first."""
+    rows, blocks = codes.shape[0], 2 * codes.shape[1] // BLOCK
+    layouts = (LINEAR, TILED) if layout is None else (layout,)
+    widths = (blocks, round_up(blocks, PADDING)) if dialect is MODELOPT and rows % PADDING == 0 else (blocks,)
+    readings = {}
+    for candidate in layouts:
+        for height, width in (scale_shape(rows, stored_blocks, candidate) for stored_blocks in widths):
+            shapes: list[tuple[int, ...]] = [(height, width)]
+            if candidate == TILED:
+                shapes = [(height // 4, width * 4)] if dialect is TORCHAO else [*shapes, (height * width,)]
+            reading = Scales(scales, candidate, width)
+            is_widened = width > scale_shape(rows, blocks, candidate)[1]
+            # Further columns that are not zeros are no padding.
+            if scales.shape in shapes and not (is_widened and reading.rows(0, min(rows, PADDING))[:, blocks:].any()):
+                readings[candidate] = reading
+    if not readings:
+        wanted = " or ".join(f"{list(scale_shape(rows, blocks, each))} in {each.name}" for each in layouts)
+        raise ValueError(f"{scales.key} must have shape {wanted}, got {list(scales.shape)}")
+    return list(readings.values())
+
+
+def _choose(codes: Stored, linear: Scales, tiled: Scales, declared: Declared) -> Scales:
+    if linear.width == 0 or codes.shape[0] == 0:
+        return linear
+    rows = min(codes.shape[0], round_up(max(1, _SAMPLE_BLOCKS // linear.width), TILE_ROWS))
+    blocks = min(2 * codes.shape[1] // BLOCK, _SAMPLE_BLOCKS // TILE_ROWS)
+    sample = codes.rows(0, rows, codes.shape[1])[:, : blocks * BLOCK // 2]
+    fullness = ((sample & 7) + (sample >> 4 & 7)).view(rows, blocks, BLOCK // 2).sum(2, dtype=torch.uint8)
+    as_linear, as_tiled = (reading.rows(0, rows)[:, :blocks] for reading in (linear, tiled))
+    for_linear, for_tiled = _dependence(as_linear, fullness), _dependence(as_tiled, fullness)
+    if for_tiled > max(_CERTAIN, 2 * for_linear):
+        return tiled
+    # ModelOpt's usual export and compressed-tensors write e4m3, always linear. FastVideo and LTX-2 write tiled bytes.
+    is_suspect = declared.post_processed or declared.high_nibble_first or linear.stored.dtype == torch.uint8
+    if not is_suspect or for_linear > max(_CERTAIN, 2 * for_tiled):
+        return linear
+    raise ValueError(
+        f"{linear.stored.key} ({linear.stored.dtype}) may be linear or tiled, and neither a config nor its values say "
+        'which. Pass scale_layout="linear" or "128x4"'
+    )
+
+
+def _dependence(scales: Tensor, fullness: Tensor) -> float:
+    """How strongly the scales follow their blocks' codes, in standard deviations of what chance gives.
+
+    A block whose largest element stands out has a large scale and small codes. Paired with other blocks' codes, its
+    scale shows nothing of that. Only neighbours in a row are compared, so that the sizes of rows do not count.
+    """
+    pairs = scales.shape[1] // 2 * 2
+    steps = [(each[:, 0:pairs:2].float() - each[:, 1:pairs:2].float()).sign() for each in (scales, fullness)]
+    agreement = (steps[0] - steps[0].mean()) * (steps[1] - steps[1].mean())
+    return (agreement.sum().abs() / agreement.norm().clamp(min=1)).item()

@@ -1,0 +1,42 @@
+"""Checking a state dict before `load_state_dict` copies it, which converts any dtype without a word."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..layouts import BLOCK
+from .arrangement import in_linear_order
+from .values import check_bias, check_block_scales, check_positive
+
+_DTYPES = {
+    "codes": torch.uint8,
+    "scales": torch.uint8,
+    "alpha_bits": torch.int32,
+    "input_global_scale_bits": torch.int32,
+}
+
+
+def check_state(
+    state: Mapping[str, Any], prefix: str, buffers: Mapping[str, Tensor | None], shape: tuple[int, int]
+) -> None:
+    """Missing keys and wrong shapes are left to torch, which reports them."""
+    rows, depth = shape
+    for name, buffer in buffers.items():
+        key = prefix + name
+        if not isinstance(value := state.get(key), Tensor):
+            continue
+        if buffer is None:
+            raise ValueError(f"{key} needs a layer made with quantize_input=True: alpha_bits includes that scale")
+        if name in _DTYPES and value.dtype != _DTYPES[name]:
+            raise ValueError(f"{key} must be {_DTYPES[name]}, got {value.dtype}: it holds bits, which a cast destroys")
+        if value.is_meta or value.shape != buffer.shape:
+            continue
+        if name == "scales":
+            linear = in_linear_order(value.contiguous()).reshape(value.shape)
+            check_block_scales(key, linear[:rows, : depth // BLOCK])
+        elif name.endswith("_bits"):
+            check_positive(key, value.view(torch.float32))
+    if isinstance(bias := state.get(prefix + "bias"), Tensor) and not bias.is_meta:
+        check_bias(prefix + "bias", bias.detach().float())
