@@ -20,8 +20,10 @@ from .harness.processes import output_of
 from .harness.toy import Call, toy_operation
 
 
-@pytest.fixture
-def runtime(load_kernel):
+@pytest.fixture(params=["TensorGuards", "Python"])
+def runtime(load_kernel, request, monkeypatch):
+    if request.param == "Python":
+        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
     return load_kernel(kernel_names()[0])._runtime
 
 
@@ -128,10 +130,10 @@ def test_inference_goes_straight_to_the_plan(toy, x, device):
 
 
 def test_plans_are_bounded_and_keep_no_tensor(runtime, planned, x, monkeypatch):
-    monkeypatch.setattr(runtime.operation, "MOST_KEYS", 3)
+    monkeypatch.setattr(runtime.operation, "MOST_PLANS_FOR_A_KEY", 3)
     operation, rows = toy_operation(runtime, planned), x[:2].clone()
     results = [operation(Call(rows, rows, float(factor))) for factor in range(5)]
-    assert len(operation._runs) == 3
+    assert [len(runs) for runs in operation._runs.values()] == [3]
     alive = [weakref.ref(each) for tensor in (rows, *results) for each in (tensor, tensor.untyped_storage())]
     gc.disable()  # a cycle would hold memory until the next collection
     try:
@@ -143,8 +145,30 @@ def test_plans_are_bounded_and_keep_no_tensor(runtime, planned, x, monkeypatch):
         gc.enable()
 
 
+def test_keys_are_bounded(runtime, x, monkeypatch):
+    monkeypatch.setattr(runtime.operation, "MOST_KEYS", 3)
+    operation = runtime.Operation(Call, lambda _, call: call.x.shape[0])
+    assert [operation(Call(x[:rows], None, None)) for rows in range(5)] == list(range(5))
+    assert len(operation._runs) == 3
+
+
+def test_one_tensor_may_be_two_arguments(toy, x):
+    first, second = x[:4], x[4:8]
+    for pair in ((first, first), (first, second), (second, second)) * 2:
+        assert torch.equal(toy(*pair), (-(pair[0] + pair[1]) * 2).T)
+    with pytest.raises(ValueError, match="y must have shape"):
+        toy(first, x[:3])
+
+
+def test_a_plan_made_without_gradients_does_not_lose_them(toy, x):
+    weight = torch.nn.Parameter(x)
+    with torch.no_grad():
+        assert toy(weight, x).shape == (8, 40)
+    assert toy(weight, x) == "traced"
+
+
 def test_threads_share_the_cache_while_it_evicts(runtime, planned, x, monkeypatch):
-    monkeypatch.setattr(runtime.operation, "MOST_KEYS", 4)
+    monkeypatch.setattr(runtime.operation, "MOST_PLANS_FOR_A_KEY", 4)
     operation = toy_operation(runtime, planned)
 
     def serve(seed):
@@ -156,7 +180,7 @@ def test_threads_share_the_cache_while_it_evicts(runtime, planned, x, monkeypatc
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(serve, range(4)))
-    assert len(operation._runs) == 4
+    assert [len(runs) for runs in operation._runs.values()] == [4]
 
 
 def test_a_guard_admits_only_sizes_that_decide_alike(runtime):

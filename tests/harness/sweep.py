@@ -59,9 +59,9 @@ def main(kernel_name):
     kernel._runtime.INTERPRETED = True  # or some functions would decline these CPU tensors
     kernel.planned = []
 
-    def note_and_skip(plan):
+    def note_and_skip(plan, call):
         kernel.planned.append(plan)
-        return kernel._runtime.replay.zeroed_results(plan)
+        return kernel._runtime.replay.zeroed_results(plan, call)
 
     kernel._runtime.operation.runner = note_and_skip
     print(json.dumps({"variants": count_variants(kernel, cases), "plans": count_plans(kernel, cases)}))

@@ -26,7 +26,7 @@ def untraced(nvfp4, monkeypatch):
 def planned(nvfp4, monkeypatch, fresh_plans):
     """Gets each plan that is made."""
     plans, runner = [], nvfp4._runtime.operation.runner
-    monkeypatch.setattr(nvfp4._runtime.operation, "runner", lambda plan: plans.append(plan) or runner(plan))
+    monkeypatch.setattr(nvfp4._runtime.operation, "runner", lambda plan, call: plans.append(plan) or runner(plan, call))
     return plans
 
 

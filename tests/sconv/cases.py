@@ -82,6 +82,7 @@ PARITY = {
     "dense-states-no-tokens": Dense(1, 16, 0, history_dtype=FP32, final_states=True),
     "dense-final-states-padded": Dense(2, 16, 2, 5, final_states=True),
     "dense-lengths": Dense(2, 16, 10, 3, lengths=(4, 0, 1, 5, 10)),
+    "dense-lengths-bf16": Dense(2, 16, 10, 3, BF16, lengths=(4, 0, 1, 5, 10)),
     "dense-lengths-after-cache": Dense(2, 16, 9, lengths=(2, 3, 5), differentiated=False),
     "step": Step(2, 130, 1),
     "step-many-tokens": Step(1, 16, 11, 3, BF16, bias=True, activation="silu", kept=2, channels_last=False),
@@ -146,7 +147,8 @@ REPLAYED = [
 TRACED = [
     *("decode-metadata", "extend-metadata-mode2", "prefill-is-decode", "update-w4", "decode-tracking"),
     *("windows", "gather", "accept-tracking", "dense-silu-bias-bf16", "step"),
-    *("dense-states", "dense-lengths", "step-ring-overrun"),
+    # Compiled, the gradient arrives in another layout, which changes the last bits of float32 sums.
+    *("dense-states-dilated", "dense-lengths-bf16", "step-ring-overrun"),
 ]
 
 # One tile for small calls, and one for large ones.

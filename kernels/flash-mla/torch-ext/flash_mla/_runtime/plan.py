@@ -34,6 +34,7 @@ class Plan:
 
     def __init__(self) -> None:
         self.guards = Guards()
+        self.described: tuple = ()
         self.given: list[Operand] = []
         self.allocated: list[Operand] = []
         self.steps: list[Launch | TorchCall] = []
@@ -51,10 +52,11 @@ class Plan:
             if isinstance(value, Tensor):
                 fields[field] = self._given(field, value, field in growing)
             elif field in growing and type(value) is int:
-                fields[field] = Size(value, f"call[{field}]", self.guards)
+                fields[field] = Size(value, f"field_{field}", self.guards)
             elif field in growing and type(value) is float:
-                fields[field] = Scalar(value, f"call[{field}]", self.guards)
-        return rebuilt(call, fields)
+                fields[field] = Scalar(value, f"field_{field}", self.guards)
+        self.described = rebuilt(call, fields)
+        return self.described
 
     def _given(self, field: int, tensor: Tensor, grows: bool) -> Operand:
         shape: tuple[Any, ...] = tuple(tensor.shape)
@@ -62,7 +64,7 @@ class Plan:
         if grows:
             shape = tuple(Size(size, f"size_{field}_{dim}", self.guards) for dim, size in enumerate(shape))
             strides = tuple(Size(step, f"stride_{field}_{dim}", self.guards) for dim, step in enumerate(strides))
-        nbytes = Size(tensor.untyped_storage().nbytes(), f"call[{field}].untyped_storage().nbytes()", self.guards)
+        nbytes = Size(tensor.untyped_storage().nbytes(), f"field_{field}.untyped_storage().nbytes()", self.guards)
         address = Size(tensor.data_ptr(), f"given_{field}", self.guards)
         buffer = Buffer(self, tensor.device, nbytes, field, address, address.value % ALIGNMENT)
         self.given.append(Operand(buffer, tensor.dtype, shape, strides))

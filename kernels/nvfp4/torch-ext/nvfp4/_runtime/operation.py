@@ -5,7 +5,6 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,29 +14,24 @@ from torch._C import (
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
-    is_grad_enabled,
 )
 from torch.compiler import is_compiling
 from torch.utils._device import DeviceContext
 
-from .operand import ALIGNMENT
 from .paths import BACKEND
 from .plan import Plan
-from .replay import MISS, Run, runner, zeroed_results
+from .replay import MISS, NEEDS_GRADIENTS, PLAIN_TENSORS, Run, runner, zeroed_results
 
-MOST_KEYS = 512
-MOST_PLANS_FOR_A_KEY = 16
+MOST_KEYS = 256
+MOST_PLANS_FOR_A_KEY = 64
+# Plans that take turns stay where they are, or each would always be the last one tried.
+_NEAR_THE_FRONT = 6
 
 # While this holds a list, calls only plan, and add their plans to it.
 REHEARSED: ContextVar[list[Plan] | None] = ContextVar("rehearsed", default=None)
 
 OPERATIONS: list["Operation"] = []
 
-_PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
-# Values that cannot change, or hold a tensor. Any other makes a call take the registered op.
-_USUAL_CONSTANTS = frozenset({bool, int, float, str, torch.dtype})
-_CONSTANTS = (numbers.Number, str, torch.device)
-_MISALIGNMENT = ALIGNMENT - 1
 # `os.environ.get` takes a microsecond to miss a name.
 _setting = os.environ._data.get  # type: ignore[attr-defined]
 
@@ -52,8 +46,6 @@ class Operation:
         trace: `(call) -> results`. It checks the call and gives it to the registered op, whose body calls `run`.
             None for an operation that only such a body runs.
         differentiate: stands in for `trace` in an eager call that needs gradients.
-        track: `(call, run) -> results`, in place of `differentiate` where the forward pass is this very plan.
-            `run()` needs gradients to be off, and saves a second look at every tensor.
         growing: the fields whose value, or whose sizes and strides, may change with no need to plan again.
         settings: the environment variables that `plan` reads.
     """
@@ -65,19 +57,18 @@ class Operation:
         trace: Callable[[Any], Any] | None = None,
         *,
         differentiate: Callable[[Any], Any] | None = None,
-        track: Callable[[Any, Callable[[], Any]], Any] | None = None,
         growing: Sequence[str] = (),
         settings: Sequence[str] = (),
     ) -> None:
         self._plan = plan
         self._trace: Any = trace
         self._differentiate: Any = differentiate or trace
-        self._track = track
         self._growing = {fields._fields.index(name) for name in growing}
-        self._grows = [name in growing for name in fields._fields]
-        self._settings = [os.environ.encodekey(name) for name in (BACKEND, *settings)]
+        self._backend, *self._settings = (os.environ.encodekey(name) for name in (BACKEND, *settings))
+        # The field whose shape divides the plans among keys, as a weight's tells a model's layers apart.
+        self._keyed: int | None = None
         # Read with no lock: an entry is replaced whole, and never changed.
-        self._runs: dict[tuple, tuple[Run, ...]] = {}
+        self._runs: dict[Any, tuple[Run, ...]] = {}
         self._lock = threading.Lock()
         OPERATIONS.append(self)
 
@@ -85,69 +76,47 @@ class Operation:
         if is_compiling() or _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing():
             return self._trace(call)
         if not _is_torch_function_mode_enabled():
-            return self.run(call, False)
+            return self.run(call, True)
         if not all(isinstance(mode, DeviceContext) for mode in torch.overrides._get_current_function_mode_stack()):
             return self._trace(call)
         # A default device means nothing to a plan, and would send each look at a tensor through Python.
         with torch._C.DisableTorchFunction():
-            return self.run(call, False)
+            return self.run(call, True)
 
-    def run(self, call: tuple, is_in_op: bool = True) -> Any:
-        """Run the call's plan, making it if need be. Outside the registered op, it may still have to go there."""
-        # All that a check or a plan can read, but for what the plan's guards cover.
-        key: list[Any] = [*map(_setting, self._settings)]
-        addresses = []
-        needs_gradients, tracks_gradients = False, not is_in_op and is_grad_enabled()
+    def run(self, call: tuple, is_eager: bool = False) -> Any:
+        """Run the call's plan, making it if need be. An eager call may still have to go to the registered op."""
         try:
-            for value, grows in zip(call, self._grows):  # noqa: B905
-                kind = type(value)
-                if kind in _PLAIN_TENSORS or (is_in_op and isinstance(value, Tensor)):
-                    address = value.data_ptr()
-                    addresses.append(address)
-                    if grows:
-                        key += value.ndim, value.dtype, value.device, value.is_neg(), address & _MISALIGNMENT
-                    else:
-                        key += value.shape, value.stride(), value.dtype, value.device, value.is_neg()
-                        key.append(address & _MISALIGNMENT)
-                    if tracks_gradients and value.requires_grad:
-                        needs_gradients = True
-                elif value is None:
-                    key.append(None)
-                elif kind in _USUAL_CONSTANTS or isinstance(value, _CONSTANTS):
-                    key += kind, None if grows and (kind is int or kind is float) else value
-                else:
-                    raise NotImplementedError(f"a plan cannot depend on a {kind.__name__}")
-        except RuntimeError:  # also from a tensor with no strides or no storage
-            if is_in_op:
-                raise
-            addresses = []
-        if not addresses:
+            key = self._key(call)
+            runs = self._runs.get(key, ()) if REHEARSED.get() is None else ()
+        except (TypeError, RuntimeError):  # a fake tensor's shape has no hash, and a nested tensor has no shape
             return self._trace(call)
-        if not needs_gradients:
-            return self._look_up_and_run(call, tuple(key), addresses, is_in_op)
-        if self._track is None:
-            return self._differentiate(call)
-        return self._track(call, partial(self._look_up_and_run, call, tuple(key), addresses, is_in_op))
-
-    def _look_up_and_run(self, call: tuple, key: tuple, addresses: list[int], is_in_op: bool) -> Any:
-        runs = self._runs.get(key, ()) if REHEARSED.get() is None else ()
         for run in runs:
-            results = run(call, addresses)
+            results = run(call, is_eager)
+            if results is NEEDS_GRADIENTS:
+                return self._differentiate(call)
             if results is not MISS:
-                if run is not runs[0]:
+                if run is not runs[0] and runs.index(run) >= _NEAR_THE_FRONT:
                     self._keep_first(key, run)
                 return results
-        return self._plan_and_run(call, key, addresses, is_in_op)
-
-    def _plan_and_run(self, call: tuple, key: tuple, addresses: list[int], is_in_op: bool) -> Any:
-        if not is_in_op and any(isinstance(x, Tensor) and (x.is_meta or x.is_neg()) for x in call):
+        if is_eager and not all(map(_is_plain, call)):
             return self._trace(call)
+        if is_eager and torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in call):
+            return self._differentiate(call)
+        return self._plan_and_run(call, is_eager)
+
+    def _key(self, call: tuple) -> tuple:
+        shape = None if self._keyed is None else getattr(call[self._keyed], "shape", None)
+        if self._settings:
+            return shape, _setting(self._backend), *map(_setting, self._settings)
+        return shape, _setting(self._backend)
+
+    def _plan_and_run(self, call: tuple, is_eager: bool) -> Any:
         plan = Plan()
         try:
             plan.results = self._plan(plan, plan.describe(call, self._growing))
             is_refused = False
         except (TypeError, ValueError):
-            if is_in_op:
+            if not is_eager:
                 raise
             is_refused = True
         if is_refused:
@@ -156,10 +125,13 @@ class Operation:
         rehearsed = REHEARSED.get()
         if rehearsed is not None:
             rehearsed.append(plan)
-            return zeroed_results(plan)(call, addresses)
-        run = runner(plan)
-        self._keep_first(key, run)
-        return run(call, addresses)
+            return zeroed_results(plan, call)(call, False)
+        if not self._runs:
+            fields = (operand.buffer.field for operand in plan.given)
+            self._keyed = next((field for field in fields if field not in self._growing), None)
+        run = runner(plan, call)
+        self._keep_first(self._key(call), run)
+        return run(call, False)
 
     def _keep_first(self, key: tuple, run: Run) -> None:
         with self._lock:
@@ -167,6 +139,14 @@ class Operation:
             self._runs[key] = (run, *others[: MOST_PLANS_FOR_A_KEY - 1])
             if len(self._runs) > MOST_KEYS:
                 del self._runs[next(iter(self._runs))]
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a plan may depend on it: a tensor that is just its memory, or a value that cannot change."""
+    if type(value) not in PLAIN_TENSORS:
+        return value is None or isinstance(value, (numbers.Number, str, torch.dtype, torch.device))
+    is_strided = value.layout == torch.strided and not value.is_nested
+    return is_strided and not (value.is_meta or value.is_neg()) and torch._C._has_storage(value)
 
 
 def forget_plans() -> None:

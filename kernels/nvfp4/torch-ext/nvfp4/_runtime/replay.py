@@ -1,15 +1,17 @@
 """Turns a plan into one straight Python function, so that a run decides nothing and walks no structure.
 
-    def run(call, addresses):
-        given_0, given_1 = addresses
-        size_1_0, size_1_1 = call[1].shape
-        if not (size_1_1 == 128 and size_1_0 > 0):
-            return MISS
+    def run(call, is_eager):
+        field_0, field_1, field_2, = call
+        if not (field_2 is None and c3(field_0, field_1)): return MISS
+        given_0 = field_0.data_ptr()
+        given_1 = field_1.data_ptr()
+        size_1_0, size_1_1, = field_1.shape
+        if not (not (given_0 | given_1) % 16 and size_1_0 != 0): return MISS
         ...
-        tensor_0 = empty(c4, c5, c6)
-        fresh_0 = tensor_0.data_ptr()
-        c7(c8, c9, c9, stream, ..., (given_0, c10), given_1, size_1_0, fresh_0)
-        return tensor_0
+        fresh_0_tensor = empty(c4, c5, c6)
+        fresh_0 = fresh_0_tensor.data_ptr()
+        c7(c8, c9, c10, stream, ..., (given_0, c11), given_1, size_1_0, fresh_0)
+        return fresh_0_tensor
 
 Constants are passed in, so that plans for other shapes have the same text, which Python then compiles only once.
 """
@@ -22,6 +24,7 @@ import torch
 import triton
 from torch import Tensor
 
+from . import recognition
 from .device import INTERPRETED
 from .launch import WATCHERS, interpret, launcher_of, show
 from .operand import Buffer, Operand
@@ -29,25 +32,28 @@ from .plan import Plan
 from .sizes import Scalar, Size, cdiv, expression, known
 from .steps import Descriptor, Launch, TorchCall, Unspecialised
 
-MISS = object()
+# What a run gives, with nothing done, for a call of another kind, and for an eager one that needs gradients.
+MISS, NEEDS_GRADIENTS = object(), object()
 
-Run = Callable[[tuple, list[int]], Any]
+Run = Callable[[tuple, bool], Any]
+
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 # Scratch that only kernels touch shares one allocation, unless a memory checker is to see each part's bounds.
 POOLS_SCRATCH = True
 _POOL_ALIGNMENT = 256
 
 
-def runner(plan: Plan) -> Run:
-    """`run(call, addresses)` gives the results, or MISS, with nothing done, if the call does not meet the guards."""
+def runner(plan: Plan, call: tuple) -> Run:
+    """`run(call, is_eager)`, for calls like the one planned. A call is eager unless a registered op makes it."""
     writer = _Writer(plan, by_address=not INTERPRETED)
     with torch.cuda.device(_index(plan)):
-        return writer.function(plan.steps, _allocator(plan, torch.empty_strided))
+        return writer.function(call, plan.steps, _allocator(plan, torch.empty_strided))
 
 
-def zeroed_results(plan: Plan) -> Run:
+def zeroed_results(plan: Plan, call: tuple) -> Run:
     """Like a run, but it takes no step."""
-    return _Writer(plan, by_address=False).function([], _allocator(plan, _zeros_strided))
+    return _Writer(plan, by_address=False).function(call, [], _allocator(plan, _zeros_strided))
 
 
 def _index(plan: Plan) -> int:
@@ -72,14 +78,15 @@ def _view(tensor: Tensor, offset: int, dtype: torch.dtype, shape: tuple[int, ...
     return tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage(), first, shape, strides)
 
 
-def _on_device(index: int, run: Run, call: tuple, addresses: list[int]) -> Any:
+def _on_device(index: int, run: Run, call: tuple) -> Any:
     with torch.cuda.device(index):
-        return run(call, addresses)
+        return run(call, False)
 
 
 @functools.lru_cache(1024)
 def _factory(source: str) -> Callable[..., Run]:
-    scope = {"MISS": MISS, "WATCHERS": WATCHERS, "show": show, "view": _view, "on_device": _on_device}
+    scope = {"MISS": MISS, "NEEDS_GRADIENTS": NEEDS_GRADIENTS, "WATCHERS": WATCHERS}
+    scope |= {"show": show, "view": _view, "on_device": _on_device, "is_grad_enabled": torch.is_grad_enabled}
     exec(compile(source, "<plan>", "exec"), scope)
     return scope["bind"]  # type: ignore[return-value]
 
@@ -94,26 +101,33 @@ class _Writer:
         self.tensors: dict[Buffer, Operand] = {operand.buffer: operand for operand in plan.given}
         self.addressed: set[Buffer] = set()
 
-    def function(self, steps: list[Launch | TorchCall], allocate: Callable[..., Tensor]) -> Run:
+    def function(self, call: tuple, steps: list[Launch | TorchCall], allocate: Callable[..., Tensor]) -> Run:
         results = self.value(self.plan.results)
         body = [self.launch(step) if isinstance(step, Launch) else self.torch_call(step) for step in steps]
         body = [*self.opening(steps, allocate), *self.allocations(), *body, f"return {results}"]
-        conditions = self.plan.guards.conditions
-        if conditions:
-            body.insert(0, f"if not ({' and '.join(conditions)}): return MISS")
-        lines = [*self.unpacking("\n".join(body)), *body]
+        # Last, since writing the rest may have added guards.
+        body.insert(0, f"if not ({' and '.join(recognition.guards(self.plan))}): return MISS")
+        lines = [*self.recognition(call), *self.unpacking("\n".join(body)), *body]
         names = ", ".join(f"c{number}" for number in range(len(self.constants)))
-        source = f"def bind({names}):\n def run(call, addresses):\n  " + "\n  ".join(lines) + "\n return run"
+        source = f"def bind({names}):\n def run(call, is_eager):\n  " + "\n  ".join(lines) + "\n return run"
         return _factory(source)(*self.constants)
 
+    def recognition(self, call: tuple) -> Iterator[str]:
+        yield "".join(f"field_{field}, " for field in range(len(call))) + "= call"
+        yield f"if not ({' and '.join(recognition.conditions(self.plan, call, self.constant))}): return MISS"
+        tensors = [value for value in call if isinstance(value, Tensor)]
+        if any(type(tensor) not in PLAIN_TENSORS for tensor in tensors):
+            yield "if is_eager: return MISS"
+        if any(tensor.requires_grad for tensor in tensors):
+            yield "if is_eager and is_grad_enabled(): return NEEDS_GRADIENTS"
+
     def unpacking(self, body: str) -> Iterator[str]:
-        yield "".join(f"{self.names[operand.buffer]}, " for operand in self.plan.given) + "= addresses"
         for operand in self.plan.given:
-            for name, source in (("size", "shape"), ("stride", "stride()")):
-                prefix = f"{name}_{operand.buffer.field}_"
+            field = operand.buffer.field
+            yield f"given_{field} = field_{field}.data_ptr()"
+            for prefix, source in ((f"size_{field}_", "shape"), (f"stride_{field}_", "stride()")):
                 if prefix in body:
-                    targets = "".join(f"{prefix}{dim}, " for dim in range(operand.ndim))
-                    yield f"{targets}= call[{operand.buffer.field}].{source}"
+                    yield "".join(f"{prefix}{dim}, " for dim in range(operand.ndim)) + f"= field_{field}.{source}"
 
     def opening(self, steps: list[Launch | TorchCall], allocate: Callable[..., Tensor]) -> Iterator[str]:
         empty = self.constant(allocate)
@@ -121,7 +135,7 @@ class _Writer:
             driver, index = triton.runtime.driver.active, _index(self.plan)
             if index >= 0:
                 yield f"if {self.constant(torch._C._cuda_getDevice)}() != {index}:"
-                yield f" return on_device({index}, run, call, addresses)"
+                yield f" return on_device({index}, run, call)"
                 # Inductor's allocator skips the dispatcher, and with it the filling that deterministic mode promises.
                 quick = self.constant(torch._C._dynamo.guards._empty_strided_cuda)  # type: ignore[attr-defined]
                 empty = f"{empty} if {self.constant(torch._C._get_deterministic_algorithms)}() else {quick}"
@@ -205,7 +219,7 @@ class _Writer:
             # A view of the whole buffer, such as a transposed result, is allocated in that form, and costs nothing.
             whole = next(each for each in self.plan.allocated if each.buffer is buffer)
             self.tensors[buffer] = operand if operand is whole or _covers(operand, whole) else whole
-        base = f"{self.names[buffer]}_tensor" if buffer.field is None else f"call[{buffer.field}]"
+        base = f"{self.names[buffer]}_tensor" if buffer.field is None else f"field_{buffer.field}"
         if _spelling(operand) == _spelling(self.tensors[buffer]):
             return base
         return f"view({base}, {self.values((operand.offset, operand.dtype, operand.shape, operand.strides))})"

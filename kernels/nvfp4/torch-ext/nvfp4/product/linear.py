@@ -1,6 +1,5 @@
 """`linear_fp4` and `NVFP4Linear`: floating-point activations, a bias, and gradients."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -128,8 +127,8 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 class _EagerLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, call: Linear, run: Callable[[], Tensor]) -> Tensor:
-        out = run()
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, call: Linear) -> Tensor:
+        out = LINEAR.run(call, is_eager=True)
         _save(ctx, call.codes, call.scales, call.alpha, call.input_scale, call.holds_bits)
         return out
 
@@ -139,11 +138,11 @@ class _EagerLinear(torch.autograd.Function):
 # `Function.apply` would first look for functorch's transforms, which never come this way.
 _apply = super(torch.autograd.Function, _EagerLinear).apply  # type: ignore[attr-defined]
 
-LINEAR = Operation(
+LINEAR: Operation = Operation(
     Linear,
     _plan,
     _trace,
-    track=lambda call, run: _apply(call.x, call.bias, call, run),
+    differentiate=lambda call: _apply(call.x, call.bias, call),
     growing=("x", "alpha", "input_scale"),
     settings=(TENSOR_CORES,),
 )

@@ -152,15 +152,16 @@ def _through_op(call: Quantize) -> list[Tensor]:
 
 
 def _operation(fields: type, results: Callable[[Any, Quantizer], Any]) -> Operation:
-    return Operation(
+    operation: Operation = Operation(
         fields,
         lambda plan, call: results(call, partial(_plan, plan)),
         lambda call: results(call, _through_op),
         # Codes have no gradient, so autograd need not see the call.
-        track=torch.no_grad()(lambda call, run: run()),
+        differentiate=torch.no_grad()(lambda call: operation.run(call, is_eager=True)),
         growing=("x", "global_scale"),
         settings=(_FOUR_OVER_SIX,),
     )
+    return operation
 
 
 NVFP4_QUANTIZE = _operation(NVFP4Quantize, _nvfp4_results)
