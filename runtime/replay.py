@@ -91,6 +91,15 @@ def _factory(source: str) -> Callable[..., Run]:
     return scope["bind"]  # type: ignore[return-value]
 
 
+def _computing_once(source: str, expressions: set[str]) -> str:
+    """Name each repeated expression where it first stands, which in straight code is where it first runs."""
+    for number, text in enumerate(sorted(expressions, key=lambda text: (-len(text), text))):
+        before, _, after = source.partition(text)
+        if text in after:
+            source = f"{before}(n{number} := {text}){after.replace(text, f'n{number}')}"
+    return source
+
+
 class _Writer:
     def __init__(self, plan: Plan, by_address: bool) -> None:
         self.plan, self.by_address = plan, by_address
@@ -108,8 +117,9 @@ class _Writer:
         # Last, since writing the rest may have added guards.
         body.insert(0, f"if not ({' and '.join(recognition.guards(self.plan))}): return MISS")
         lines = [*self.recognition(call), *self.unpacking("\n".join(body)), *body]
+        text = _computing_once("\n  ".join(lines), self.plan.guards.computed)
         names = ", ".join(f"c{number}" for number in range(len(self.constants)))
-        source = f"def bind({names}):\n def run(call, is_eager):\n  " + "\n  ".join(lines) + "\n return run"
+        source = f"def bind({names}):\n def run(call, is_eager):\n  {text}\n return run"
         return _factory(source)(*self.constants)
 
     def recognition(self, call: tuple) -> Iterator[str]:
@@ -170,7 +180,8 @@ class _Writer:
         packed = [self.argument(value, launcher.signature[name], tensor_maps) for name, value in step.arguments.items()]
         head = f"{self.values(step.grid)}, stream, {', '.join(map(self.constant, launcher.handles))}"
         self.constant(launcher)  # keeps the binary loaded
-        return f"{self.constant(launcher.run)}({head}, {', '.join(packed)})"
+        arguments = f"({', '.join(packed)},)" if launcher.takes_a_tuple else ", ".join(packed)
+        return f"{self.constant(launcher.run)}({head}, {arguments})"
 
     def argument(self, value: Any, kind: Any, tensor_maps: Iterator[Any]) -> str:
         """As a launcher takes it."""

@@ -186,12 +186,12 @@ def test_threads_share_the_cache_while_it_evicts(runtime, planned, x, monkeypatc
 def test_a_guard_admits_only_sizes_that_decide_alike(runtime):
     def decide(n, m):
         tiles = runtime.cdiv(n, 16) if n > m else runtime.next_power_of_2(m)
-        return min(tiles, 3) * m - (n % 5 or 7) + len(range(m // 8)) - -n
+        return min(tiles, 3) * m - (n % 5 or 7) + len(range(m // 8)) - -n + max(n - 30, 0) + (n < 50)
 
     for n, m in itertools.product(range(0, 70, 9), repeat=2):
         guards = runtime.sizes.Guards()
-        result = decide(runtime.sizes.Size(n, "n", guards), runtime.sizes.Size(m, "m", guards))
-        source = f"lambda n, m: ({' and '.join(guards.conditions)}, {runtime.sizes.expression(result)})"
+        result = decide(runtime.sizes.Size(n, "n", guards, may_be_negative=False), runtime.sizes.Size(m, "m", guards))
+        source = f"lambda n, m: ({' and '.join(guards.conditions.values())}, {runtime.sizes.expression(result)})"
         replay = eval(source)
         assert replay(n, m) == (True, decide(n, m))
         for other in itertools.product(range(70), repeat=2):
@@ -234,5 +234,6 @@ def test_packing_copies_only_what_is_strided_or_unaligned(runtime, device, start
 
 
 @pytest.mark.host
-def test_tritons_launcher_gets_each_argument():
-    output_of("-m", "tests.harness.launch_directly", environment=os.environ | {"TRITON_INTERPRET": "0"})
+@pytest.mark.parametrize("version", ["tested", "untested"])
+def test_tritons_launcher_gets_each_argument(version):
+    output_of("-m", "tests.harness.launch_directly", version, environment=os.environ | {"TRITON_INTERPRET": "0"})

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -57,6 +58,8 @@ def main():
         launches.append((name, config[:4], [value for each in raw for value in struct.unpack(*each)]))
 
     ctypes.c_void_p.in_dll(fake_libcuda(), "on_launch").value = ctypes.cast(record, ctypes.c_void_p).value
+    if sys.argv[1:] == ["untested"]:  # as on ROCm, the launcher is then called through its Python
+        runtime.launch.is_tested = lambda _: False
     operation = runtime.Operation(Call, plan, growing=("x", "count"))
     for rows, count in ((9, 3), (11, 5), (11, 6)):
         x = torch.empty(rows, 128, dtype=torch.bfloat16)[:, :64]

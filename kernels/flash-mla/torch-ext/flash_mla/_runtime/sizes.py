@@ -17,8 +17,21 @@ _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"
 class Guards:
     def __init__(self) -> None:
         # In the order met, since one may keep the next from dividing by zero.
-        self.conditions: dict[str, None] = {}
+        self.conditions: dict[Any, str] = {}
         self.fixed: set[str] = set()  # the expressions that a guard holds to one value
+        self.computed: set[str] = set()  # every expression that arithmetic has made
+        self._bounds: dict[tuple[str, str], int] = {}
+
+    def add(self, condition: str) -> None:
+        self.conditions[condition] = condition
+
+    def bound(self, size: "Size", symbol: str, limit: int) -> None:
+        """By one of <, <=, > and >=. Only the tightest bound on each side is kept."""
+        side, limit = symbol[0], limit + {"<": -1, ">": 1}.get(symbol, 0)
+        if side == "<" or limit > 0 or size.may_be_negative:
+            key = size.text, side
+            self._bounds[key] = (min if side == "<" else max)(limit, self._bounds.get(key, limit))
+            self.conditions[key] = f"{size.text} {side}= {self._bounds[key]}"
 
 
 def _arithmetic(symbol: str, function: Callable[[Any, Any], int], neutral: int | None, reflected: bool = False) -> Any:
@@ -29,9 +42,12 @@ def _arithmetic(symbol: str, function: Callable[[Any, Any], int], neutral: int |
         value = function(_value(left), _value(right))
         if not (isinstance(left, Size) or isinstance(right, Size)):
             return value
-        if not isinstance(other, Size) and other == neutral:
+        if not isinstance(known(other), Size) and known(other) == neutral:
             return self
-        return Size(value, f"({expression(left)} {symbol} {expression(right)})", self.guards)
+        text = f"({expression(left)} {symbol} {expression(right)})"
+        self.guards.computed.add(text)
+        signed = any(side.may_be_negative if isinstance(side, Size) else side < 0 for side in (left, right))
+        return Size(value, text, self.guards, signed or symbol == "-")
 
     return apply
 
@@ -45,7 +61,10 @@ def _comparison(symbol: str, function: Callable[[Any, Any], bool]) -> Any:
         changing = [side for side in (self, other) if isinstance(known(side), Size)]
         if changing and left != right:
             held = symbol if outcome else _OPPOSITES[symbol]
-            self.guards.conditions[f"{left} {held} {right}"] = None
+            if held[0] in "<>" and not isinstance(known(other), Size):
+                self.guards.bound(self, held, known(other))
+            else:
+                self.guards.add(f"{left} {held} {right}")
             if held == "==" and len(changing) == 1:
                 self.guards.fixed.add(expression(changing[0]))
         return outcome
@@ -55,10 +74,10 @@ def _comparison(symbol: str, function: Callable[[Any, Any], bool]) -> Any:
 
 @numbers.Integral.register
 class Size:
-    __slots__ = ("guards", "text", "value")
+    __slots__ = ("guards", "may_be_negative", "text", "value")
 
-    def __init__(self, value: int, text: str, guards: Guards) -> None:
-        self.value, self.text, self.guards = value, text, guards
+    def __init__(self, value: int, text: str, guards: Guards, may_be_negative: bool = True) -> None:
+        self.value, self.text, self.guards, self.may_be_negative = value, text, guards, may_be_negative
 
     __add__, __radd__ = _arithmetic("+", operator.add, 0), _arithmetic("+", operator.add, 0, True)
     __sub__, __rsub__ = _arithmetic("-", operator.sub, 0), _arithmetic("-", operator.sub, None, True)
@@ -107,7 +126,7 @@ def _scalar_comparison(symbol: str, function: Callable[[Any, Any], bool]) -> Any
         outcome = function(self.value, float(bound))
         # Python has no literal for infinity, and a comparison with NaN has no opposite.
         condition = f"{self.text} {symbol} {float(bound)!r}".replace("inf", "1e999")
-        self.guards.conditions[condition if outcome else f"not {condition}"] = None
+        self.guards.add(condition if outcome else f"not {condition}")
         return outcome
 
     return compare

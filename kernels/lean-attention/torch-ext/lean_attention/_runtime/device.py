@@ -1,4 +1,4 @@
-"""All that a plan may know of its device."""
+"""All that a plan may know of its device, and of Triton."""
 
 import functools
 from typing import NamedTuple
@@ -8,6 +8,14 @@ import triton
 
 # `triton.jit` reads the same setting when it decorates a function, so later changes have no effect.
 INTERPRETED: bool = triton.knobs.runtime.interpret
+
+# Gluon and the launcher change with every release. These are the oldest and newest that the tests use.
+OLDEST_TRITON = (3, 6)
+NEWEST_TRITON = (3, 9)
+
+
+def is_tested(version: str) -> bool:
+    return OLDEST_TRITON <= tuple(map(int, version.split(".")[:2])) <= NEWEST_TRITON
 
 
 class Device(NamedTuple):

@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import triton
 
 from .binaries import compiled, tensor_descriptor
+from .device import is_tested
 from .steps import Descriptor, Launch, rebuilt
 
 # Each is shown a plan's launches at every run, before anything is allocated or written.
@@ -23,6 +25,7 @@ class Launcher(NamedTuple):
 
     run: Callable[..., None]
     handles: tuple[Any, ...]
+    takes_a_tuple: bool  # of the arguments
     signature: dict[str, Any]  # the arguments' types, nested as they are; a "constexpr" is not read
     # For each descriptor in order: (address, shape, strides) -> its argument.
     tensor_maps: Sequence[Callable[..., tuple[Any, ...]]]
@@ -47,10 +50,22 @@ def launcher_of(launch: Launch) -> Launcher:
         loaded = _taking_tensor_maps(binary) if descriptors else binary
         encodings = binary.metadata.tensordesc_meta if descriptors else ()
         tensor_maps = [_tensor_maps(*pair) for pair in zip(descriptors, encodings, strict=True)]
-        run = loaded.run  # loads the binary
-        handles = (loaded.function, loaded.packed_metadata, None, None, None)  # no metadata or hooks for a profiler
-        binary._dropin_launcher = Launcher(run, handles, binary.src.signature, tensor_maps, loaded)
+        binary._dropin_launcher = Launcher(*_entry_point(loaded), binary.src.signature, tensor_maps, loaded)
     return binary._dropin_launcher
+
+
+def _entry_point(binary: Any) -> tuple[Callable[..., None], tuple[Any, ...], bool]:
+    """The C function under Triton's launcher, where that is known and the Python around it has nothing to add."""
+    launcher, metadata = binary.run, binary.metadata  # this loads the binary
+    settings = (binary.packed_metadata, None, None, None)  # no metadata or hooks for a profiler
+    is_known = metadata.target.backend == "cuda" and is_tested(triton.__version__)
+    if not is_known or metadata.global_scratch_size or metadata.profile_scratch_size or metadata.instrumentation_mode:
+        return launcher, (binary.function, *settings), False
+    leading, no_scratch = (binary.function, launcher.launch_cooperative_grid, launcher.launch_pdl), (None, None)
+    if hasattr(launcher, "kernel_signature"):  # from Triton 3.7
+        types = (launcher.arg_annotations, launcher.kernel_signature)
+        return launcher.launch, (*leading, *settings, *no_scratch, *types), True
+    return launcher.launch, (*leading, *no_scratch, *settings), False
 
 
 def _descriptors(value: Any) -> list[Descriptor]:

@@ -8,14 +8,10 @@ from typing import Any
 
 import triton
 
-from .device import Device
+from .device import NEWEST_TRITON, OLDEST_TRITON, Device, is_tested
 from .plan import Choice, Plan
 
 BACKEND = "DROPIN_BACKEND"
-
-# Gluon changes with every release. These are the oldest and newest that the tests compile it with.
-OLDEST_GLUON = (3, 6)
-NEWEST_GLUON = (3, 9)
 
 _ARCHITECTURES = {"hopper": ("sm_90",), "blackwell": ("sm_100", "sm_103", "sm_120", "sm_121")}
 _IN_GLUON = ("hopper",)
@@ -67,8 +63,8 @@ def unavailable(path: str, device: Device) -> str | None:
 @functools.cache
 def _gluon_fault(version: str) -> str | None:
     """Cached, so that the warning comes once."""
-    if OLDEST_GLUON <= tuple(map(int, version.split(".")[:2])) <= NEWEST_GLUON:
+    if is_tested(version):
         return None
-    needs = "needs Triton {}.{} to {}.{}, found {}".format(*OLDEST_GLUON, *NEWEST_GLUON, version)
+    needs = "needs Triton {}.{} to {}.{}, found {}".format(*OLDEST_TRITON, *NEWEST_TRITON, version)
     warnings.warn(f"The Hopper path {needs}; taking the slower portable path.", RuntimeWarning, stacklevel=1)
     return f"it {needs}"

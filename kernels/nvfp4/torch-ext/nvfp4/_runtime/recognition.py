@@ -19,7 +19,8 @@ Dimensions = Sequence[Sequence[int | None]]
 def conditions(plan: Plan, call: tuple, constant: Callable[[Any], str]) -> Iterator[str]:
     """Python on the call's fields, which is safe in this order whatever they hold."""
     names: dict[int, str] = {}
-    repeated, matched = [], []
+    matched: list[tuple[str, Tensor, Operand]] = []
+    repeated: list[tuple[str, Tensor, Operand]] = []
     for field, (value, described) in enumerate(zip(call, plan.described, strict=True)):
         name = f"field_{field}"
         if isinstance(described, Operand):
@@ -46,7 +47,7 @@ def guards(plan: Plan) -> Iterator[str]:
         yield f"{buffer.address.text} % {ALIGNMENT} == {buffer.misalignment}"
     dimensions = (size for operand in plan.given for size in (*operand.shape, *operand.strides))
     matched = {size.text for size in dimensions if isinstance(size, Size)} & plan.guards.fixed
-    yield from (guard for guard in plan.guards.conditions if not matched.issuperset(_VARIABLE.findall(guard)))
+    yield from (guard for guard in plan.guards.conditions.values() if not matched.issuperset(_VARIABLE.findall(guard)))
 
 
 def _fixed(sizes: Sequence[Any]) -> list[int | None]:
@@ -57,7 +58,7 @@ def matcher(examples: Sequence[Tensor], sizes: Dimensions, strides: Dimensions) 
     """Whether other values are tensors like the examples, which it does not keep. None matches any size or stride."""
     # Five times as quick as Python, but private, and torch itself no longer needs it.
     if hasattr(torch._C._dynamo.guards, "TensorGuards"):
-        in_cpp = torch._C._dynamo.guards.TensorGuards
+        in_cpp: Any = torch._C._dynamo.guards.TensorGuards
         return in_cpp(*examples, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
     expected = [(_traits(x), [*shape, *steps]) for x, shape, steps in zip(examples, sizes, strides, strict=True)]
 

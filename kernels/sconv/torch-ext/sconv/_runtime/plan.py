@@ -62,13 +62,15 @@ class Plan:
         shape: tuple[Any, ...] = tuple(tensor.shape)
         strides: tuple[Any, ...] = tensor.stride()
         if grows:
-            shape = tuple(Size(size, f"size_{field}_{dim}", self.guards) for dim, size in enumerate(shape))
-            strides = tuple(Size(step, f"stride_{field}_{dim}", self.guards) for dim, step in enumerate(strides))
+            shape, strides = self._growing(f"size_{field}", shape), self._growing(f"stride_{field}", strides)
         nbytes = Size(tensor.untyped_storage().nbytes(), f"field_{field}.untyped_storage().nbytes()", self.guards)
         address = Size(tensor.data_ptr(), f"given_{field}", self.guards)
         buffer = Buffer(self, tensor.device, nbytes, field, address, address.value % ALIGNMENT)
         self.given.append(Operand(buffer, tensor.dtype, shape, strides))
         return self.given[-1]
+
+    def _growing(self, name: str, sizes: tuple[int, ...]) -> tuple[Size, ...]:
+        return tuple(Size(size, f"{name}_{dim}", self.guards, may_be_negative=False) for dim, size in enumerate(sizes))
 
     @property
     def torch_device(self) -> torch.device:
