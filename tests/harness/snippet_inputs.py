@@ -1,3 +1,76 @@
-"""What each page's snippets take for granted: its name -> (a scratch folder) -> variables, on the default device."""
+"""What the docs' snippets take for granted. Tensors are made on the default device."""
 
-INPUTS = {}
+import safetensors.torch
+import torch
+import triton
+
+from dropin import loading
+from dropin.project import ROOT
+
+
+def bf16(*shape):
+    return torch.randn(shape, dtype=torch.bfloat16)
+
+
+def int32(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def names():
+    """For every page."""
+    import kernels
+
+    hub = ("LayerRepository", "Mode", "kernelize", "use_kernel_forward_from_hub", "use_kernel_mapping")
+    modules = {"nn": torch.nn, "F": torch.nn.functional, "triton": triton, "tl": triton.language}
+    return {name: getattr(kernels, name) for name in hub} | modules | {"torch": torch, "mla": loading.load("flash-mla")}
+
+
+def _varlen(_):
+    offsets = {"cu_seqlens_qo": int32([0, 4, 9]), "cu_seqlens_kv": int32([0, 4, 9])}
+    return {name: bf16(9, 2, 128) for name in "qkv"} | offsets | {"max_seqlen_qo": 5, "max_seqlen_kv": 5}
+
+
+def _shards(scope):
+    cache = scope["k_cache"], scope["v_cache"], int32([0, 10, 30])
+    return {"shards": [(*cache, slots) for slots in scope["kv_indices"].chunk(2)]}
+
+
+def _checkpoint(_):
+    shards = (ROOT / "tests/nvfp4/checkpoint_files/modelopt_llama").glob("*.safetensors")
+    tensors = {key: tensor for shard in shards for key, tensor in safetensors.torch.load_file(shard).items()}
+    safetensors.torch.save_file(tensors, "model.safetensors")
+    return {"safetensors": safetensors, "linear": torch.nn.Linear(64, 32)}
+
+
+def _sequences(_):
+    tokens = {"x": bf16(9, 64), "next_x": bf16(2, 64), "lengths": int32([4, 5])}
+    return tokens | {"slots": int32([3, 0]), "weight": bf16(64, 4), "cache": bf16(4, 3, 64)}
+
+
+def _model(_):
+    return {"model": torch.nn.Linear(8, 8)}
+
+
+# A function that a snippet calls -> (the page's variables so far) -> more.
+INPUTS = {
+    "flash_mla_sparse_fwd(q, kv, indices, sm_scale,": lambda _: {
+        "q": bf16(1, 64, 576),
+        "kv": bf16(9, 1, 576),
+        "indices": int32([[[0, 5]]]),
+        "sm_scale": 0.1,
+    },
+    "flash_mla_with_kvcache(q, k_cache": lambda _: {
+        "q": bf16(1, 1, 64, 576),
+        "k_cache": bf16(2, 64, 1, 576),
+        "block_table": int32([[1, 0]]),
+        "cache_seqlens": int32([70]),
+    },
+    "append_k_cache(": lambda _: {"new_keys": bf16(2, 1, 576), "slots": int32([0, 5])},
+    "flash_attn_varlen_func(": _varlen,
+    "merge_attention_states(": _shards,
+    "nvfp4_quantize(": lambda _: {"x": bf16(3, 64), "w": bf16(32, 64)},
+    "from_checkpoint(": _checkpoint,
+    "fused_extend_sconv_metadata(": _sequences,
+    "kernelize(": _model,
+    "build_vsa_metadata(": lambda _: {"grid": (5, 6, 7), "x": bf16(1, 2, 210, 64), "B": 1, "H": 2, "D": 64},
+}

@@ -3,6 +3,7 @@
 Without a GPU their sizes are far too large for the interpreter, so each call is checked and planned, but not launched.
 """
 
+import os
 import re
 import tempfile
 from contextlib import ExitStack
@@ -12,9 +13,7 @@ import torch
 
 import dropin
 from dropin import loading
-from dropin.project import NAMESPACE, ROOT, Kernel, kernel_names
-
-from .snippet_inputs import INPUTS
+from dropin.project import ROOT, Kernel, kernel_names
 
 
 def pages():
@@ -32,16 +31,20 @@ def snippets_of(page, device):
 
 def main():
     device = loading.choose_device()
+    from .snippet_inputs import INPUTS, names  # it imports Triton, which must come after the choice
+
     dropin.load = loading.load  # the same builds as `get_kernel` finds, which are the ones rehearsed
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        os.chdir(folder)
         for name in kernel_names() if device == "cpu" else ():
             stack.enter_context(loading.load(name)._runtime.rehearsal.rehearsing())
         for page in pages():
-            scope = {"__name__": NAMESPACE, "dropin": dropin, "torch": torch}
-            with torch.device(device):
-                scope |= INPUTS.get(page.name, lambda _: {})(folder)
+            scope = {"__name__": "snippet", "dropin": dropin, **names()}
             for number, snippet in enumerate(snippets_of(page, device)):
+                with torch.device(device):
+                    for inputs in (inputs for call, inputs in INPUTS.items() if call in snippet):
+                        scope |= inputs(scope)
                 # Triton reads a function's source from its file.
                 file = folder / f"{page.parent.name}-{page.stem}-{number}.py"
                 file.write_text(snippet)

@@ -45,7 +45,7 @@ def test_scales_stored_as_bytes(nvfp4, loads_as, tmp_path, tiled):
     loads_as(weights, as_fastvideo(tensors), "q")
 
     tensors, weights = quantized(nvfp4, tiled=tiled, draw=uninformative)
-    with pytest.raises(ValueError, match=r"q.weight_scale \(torch.uint8\) may be linear or tiled.*scale_layout"):
+    with pytest.warns(RuntimeWarning, match=r"q.weight_scale \(torch.uint8\) may be linear or tiled.*scale_layout"):
         nvfp4.NVFP4Linear.from_checkpoint(as_fastvideo(tensors), "q")
     layout = "128x4" if tiled else "linear"
     loads_as(weights, as_fastvideo(tensors), "q", scale_layout=nvfp4.SfLayout[f"layout_{layout}"])

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._runtime import AnyTensor, Scalar, check_number, check_tensor, is_tensor
+from .._runtime import AnyTensor, check_tensor, is_tensor
 from ..cache.formats import FP8_DTYPES, PLAIN_DTYPES, VALUE_DIM, Format, check_plain_cache, checked_bytes, format_for
-
-_LARGEST_SCALE = 2.0**127  # beyond it, the scale for base 2 would be infinite in float32
+from ..scale import checked_scale
 
 _MAIN_NAMES = ("k_cache", "indices", "topk_length")
 _EXTRA_NAMES = ("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length")
@@ -29,7 +28,7 @@ class Prefill(NamedTuple):
         check_tensor("q", q, ("s_q", "h_q", "d"), PLAIN_DTYPES)
         check_tensor("kv", kv, ("s_kv", 1, format_of_keys(q).head_dim), (q.dtype,), q.device)
         check_tensor("indices", indices, (q.shape[0], 1, "topk"), (torch.int32,), q.device)
-        scale = _checked_scale("sm_scale", scale)
+        scale = checked_scale("sm_scale", scale)
         _check_sink(sink, q)
         if lengths is not None:
             check_tensor("topk_length", lengths, (q.shape[0],), (torch.int32,), q.device)
@@ -101,15 +100,8 @@ def refuse_any(names: tuple[str, ...], values: tuple[object, ...], needed: str) 
             raise ValueError(f"got {name}, which needs {needed}")
 
 
-def _checked_scale(name: str, scale: Any) -> Any:
-    check_number(name, scale)
-    if not -_LARGEST_SCALE <= scale <= _LARGEST_SCALE:
-        raise ValueError(f"{name} must be at most 2**127 in magnitude, got {scale}")
-    return scale if isinstance(scale, Scalar) else float(scale)
-
-
 def _decode_scale(scale: Any, key_format: Format) -> Any:
-    return key_format.head_dim**-0.5 if scale is None else _checked_scale("softmax_scale", scale)
+    return key_format.head_dim**-0.5 if scale is None else checked_scale("softmax_scale", scale)
 
 
 def _check_sink(sink: AnyTensor, q: AnyTensor) -> None:

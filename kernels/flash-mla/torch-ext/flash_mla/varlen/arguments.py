@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._runtime import AnyTensor, Scalar, check_integer, check_number, check_tensor, checked_flag, is_tensor
+from .._runtime import AnyTensor, check_integer, check_tensor, checked_flag, is_tensor
 from ..cache.formats import PLAIN_DTYPES
+from ..scale import checked_scale
 from .calls import Call
 
 _MOST_CHANNELS = 256
-_LARGEST_SCALE = 2.0**127  # the kernels multiply it by log2(e), in float32
 
 
 class Separate(NamedTuple):
@@ -40,7 +40,7 @@ class Separate(NamedTuple):
         check_tensor("cu_seqlens_kv", self.cu_seqlens_kv, self.cu_seqlens_qo.shape, (torch.int32,), q.device)
         if (is_tensor(self.dropout_p) and self.dropout_p.numel() != 1) or self.dropout_p != 0:
             raise ValueError(f"dropout_p must be 0, got {self.dropout_p!r}")
-        scale = head_dim**-0.5 if self.softmax_scale is None else _checked_scale(self.softmax_scale)
+        scale = head_dim**-0.5 if self.softmax_scale is None else checked_scale("softmax_scale", self.softmax_scale)
         causal = checked_flag("causal", self.causal)
         # Neither can change the result, but a tensor here is an argument in the wrong place.
         checked_flag("deterministic", self.deterministic)
@@ -82,13 +82,6 @@ class KvPacked(NamedTuple):
         k, v = _unpack("kv", kv, head_dim_qk, 1)
         check_tensor("q", q, ("total_q", "h_q", head_dim_qk), (kv.dtype,), kv.device)
         return Separate(q, k, v, cu_seqlens_qo, cu_seqlens_kv, *options).checked()
-
-
-def _checked_scale(scale: Any) -> Any:
-    check_number("softmax_scale", scale)
-    if not -_LARGEST_SCALE <= scale <= _LARGEST_SCALE:
-        raise ValueError(f"softmax_scale must be at most 2**127 in magnitude, got {scale}")
-    return scale if isinstance(scale, Scalar) else float(scale)
 
 
 def _check_offsets(name: str, offsets: AnyTensor, device: torch.device) -> None:

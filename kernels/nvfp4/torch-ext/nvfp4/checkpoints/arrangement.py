@@ -4,6 +4,7 @@ Where N is a multiple of 128 and K of 64, tiled scales have the shape of linear 
 it wrote. The values usually do. Nothing in them shows the order of the nibbles.
 """
 
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -88,14 +89,19 @@ def _choose(codes: Stored, linear: Scales, tiled: Scales, declared: Declared) ->
     for_linear, for_tiled = _dependence(as_linear, fullness), _dependence(as_tiled, fullness)
     if for_tiled > max(_CERTAIN, 2 * for_linear):
         return tiled
-    # ModelOpt's usual export and compressed-tensors write e4m3, always linear. FastVideo and LTX-2 write tiled bytes.
-    is_suspect = declared.post_processed or declared.high_nibble_first or linear.stored.dtype == torch.uint8
-    if not is_suspect or for_linear > max(_CERTAIN, 2 * for_tiled):
+    if for_linear > max(_CERTAIN, 2 * for_tiled):
         return linear
-    raise ValueError(
+    doubt = (
         f"{linear.stored.key} ({linear.stored.dtype}) may be linear or tiled, and neither a config nor its values say "
         'which. Pass scale_layout="linear" or "128x4"'
     )
+    if declared.post_processed or declared.high_nibble_first:
+        raise ValueError(doubt)
+    # ModelOpt's usual export and compressed-tensors write e4m3, always linear. FastVideo and LTX-2 write tiled bytes.
+    # Linear bytes have always loaded, so they still do.
+    if linear.stored.dtype == torch.uint8:
+        warnings.warn(f"{doubt}. Reading it as linear.", RuntimeWarning, stacklevel=1)
+    return linear
 
 
 def _dependence(scales: Tensor, fullness: Tensor) -> float:
