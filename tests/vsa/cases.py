@@ -47,6 +47,7 @@ PARITY = {
     "sparse-x16": sparse(scores="x16", query_blocks=2),
     "sparse-rising": sparse(scores="rising", sizes=(64, 64, 64, 17)),
     "sparse-zero-gradients": sparse(sizes=(64,), query_blocks=3, zero_gradients=True),
+    "sparse-lse-loss": Sparse((64, 17), 3, zero_gradients=True, lse_loss=True),
     "sparse-expanded": sparse(sizes=(48,), heads=2, expanded=True),
     "sparse-columns": sparse(sizes=(48,), strides="columns"),
     "sparse-unaligned-d40": sparse(sizes=(64, 17), dim=40, strides="unaligned"),
@@ -101,6 +102,11 @@ GPU_PARITY = {
     "sparse-many-rising": many(scores="rising"),
     "sparse-many-rising-fp16-d64": many(scores="rising", **SMALL),
     "sparse-many-zero-gradients": many(zero_gradients=True),
+    "sparse-many-lse-loss": many(zero_gradients=True, lse_loss=True),
+    "sparse-many-lse-loss-indices-fp16-d64": many(selection=torch.int64, lse_loss=True, **SMALL),
+    "sparse-many-lse-loss-e256-bshd": many(
+        sizes=_scaled(_MIXED[:11], 256), block=256, query_blocks=5, bshd=True, zero_gradients=True, lse_loss=True
+    ),
     "sparse-many-strided": many(strides="strided"),
     "sparse-many-expanded": many(expanded=True),
     "sparse-unaligned": sparse(strides="unaligned", heads=2),
@@ -190,7 +196,12 @@ BATCHED = {
 
 
 def compiled_calls(kernel, path):
-    cases = [video(), Raster((2, 3, 9), 0.5), video(**SMALL) if path == "hopper" else TopK((1, 1, 2, 3), 2)]
+    cases = [
+        video(),
+        sparse(lse_loss=True),
+        Raster((2, 3, 9), 0.5),
+        video(**SMALL) if path == "hopper" else TopK((1, 1, 2, 3), 2),
+    ]
     return [case.build(kernel) for case in cases]
 
 

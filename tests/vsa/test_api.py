@@ -1,6 +1,7 @@
 """The interface, and the promises that a comparison of one call with the reference does not show."""
 
 import inspect
+import math
 from dataclasses import replace
 
 import pytest
@@ -123,19 +124,20 @@ def test_no_sequences(vsa, draw):
     assert_equal(vsa.block_sparse_attn_varlen(**arguments), torch.zeros_like(arguments["q"]))
 
 
-def test_gradient_of_lse_is_ignored(vsa, draw):
-    """A sum also hands back a gradient whose strides are all zero."""
-    problem = draw(ONE_BLOCK)
-    problem.arguments[OUTPUT_GRADIENT] = torch.ones((), device=problem.arguments["q"].device)
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_loss_on_lse_alone(vsa, draw, path, compile_whole, is_compiled):
+    """With one key, lse is q . k * log2(e) / sqrt(d). A sum also hands back a gradient whose strides are all zero."""
+    problem = draw(cases.sparse(sizes=(1,)))
+    q, k, v = (problem.arguments[name].requires_grad_() for name in QKV)
+    attend = compile_whole(vsa.block_sparse_attn) if is_compiled else vsa.block_sparse_attn
+    with taking(path):
+        _, lse = attend(q, k, v, problem.arguments["block_map"], problem.arguments["variable_block_sizes"])
+        dq, dk, dv = torch.autograd.grad(lse.sum(), (q, k, v))
 
-    def gradients(lse_weight):
-        def function(**arguments):
-            out, lse = vsa.block_sparse_attn(**arguments)
-            return out.sum() + lse_weight * lse.sum()
-
-        return problem.call_function(function)[1:]
-
-    assert_equal(gradients(1), gradients(0))
+    slope = math.log2(math.e) / math.sqrt(128)
+    torch.testing.assert_close(dq, (k[:, :, :1].float() * slope).to(q.dtype).expand_as(q))
+    torch.testing.assert_close(dk[:, :, 0], (q.float().sum(2) * slope).to(q.dtype), rtol=1 / 64, atol=1e-3)
+    assert not dk[:, :, 1:].any() and not dv.any()
 
 
 def test_nan_in_query_padding_stays_in_its_own_outputs(vsa, draw, path):

@@ -61,9 +61,9 @@ def _attend_densely(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, real: Tensor,
     allowed = (mask.repeat_interleave(block, -1) & real).repeat_interleave(block, -2)
     scores = (q @ k.to(q.dtype).mT / math.sqrt(q.shape[3])).where(allowed, -torch.inf)
     has_keys = allowed.any(-1, keepdim=True)
-    weights = scores.where(has_keys, 0).softmax(-1)
-    lse = scores.detach().to(k.dtype).logsumexp(-1) / math.log(2)
-    return (weights @ v.to(q.dtype)).where(has_keys, 0), lse
+    scores = scores.where(has_keys, 0)
+    lse = (scores.to(k.dtype).logsumexp(-1) / math.log(2)).where(has_keys[..., 0], -torch.inf)
+    return (scores.softmax(-1) @ v.to(q.dtype)).where(has_keys, 0), lse
 
 
 block_sparse_attn = functools.partial(_attend_by_map, 64, False)

@@ -23,7 +23,7 @@ from .inputs import (
     shuffled_lists,
     uniform,
 )
-from .problems import attention_problem, pooling_problem, topk_problem
+from .problems import WithLseLoss, attention_problem, pooling_problem, topk_problem
 
 QKV = ("q", "k", "v")
 
@@ -101,6 +101,7 @@ class Sparse(_Attention):
     selection: Literal["map", "one-map"] | torch.dtype = "map"
     scores: Literal["plain", "x4", "x16", "rising"] = "plain"
     zero_gradients: bool = False  # the gradient ends early in most blocks, and is wholly zero in some
+    lse_loss: bool = False  # in every row, even where the output's gradient is zero
     expanded: bool = False  # all heads share their keys, values and gradient
 
     def build(self, kernel: ModuleType) -> Problem:
@@ -119,7 +120,8 @@ class Sparse(_Attention):
             k, v, grad = (x.narrow(2 if self.bshd else 1, 0, 1).expand_as(x) for x in (k, v, grad))
         function, selection = self._select()
         arguments = {"q": q, "k": k, "v": v, **selection, "variable_block_sizes": sizes}
-        return attention_problem(function, arguments, grad, self.differentiated, sharp=self.scores != "plain")
+        problem = attention_problem(function, arguments, grad, self.differentiated, sharp=self.scores != "plain")
+        return WithLseLoss(**vars(problem), lse_gradient=4 * normal(queries[:3])) if self.lse_loss else problem
 
     def _shape_scores(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         if self.scores == "rising":

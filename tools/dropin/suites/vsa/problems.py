@@ -1,7 +1,8 @@
 """What each kind of call returns, and how close to the reference it must be."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +16,33 @@ _OUTPUT_DISTANCE = 5e-3
 _GRADIENT_DISTANCE = 1e-2
 # With scores in the hundreds a softmax has one term, whose gradient is the difference of two nearly equal products.
 _SHARP_GRADIENT_DISTANCE = 3e-2
+
+
+@dataclass
+class WithLseLoss(Problem):
+    """Its loss also depends on the second result."""
+
+    lse_gradient: Tensor | None = None
+
+    def call_function(self, function: Callable[..., Any], **overrides: Any) -> list[Tensor]:
+        def attend(**arguments: Any) -> tuple[Tensor, Tensor]:
+            out, lse = function(**arguments)
+            return _AlsoDifferentiating.apply(out, lse, self.lse_gradient), lse
+
+        return super().call_function(attend, **overrides)
+
+
+class _AlsoDifferentiating(torch.autograd.Function):
+    """Passes `out` on, and gives `lse` a fixed gradient whenever that gets one."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, lse: Tensor, lse_gradient: Tensor) -> Tensor:
+        ctx.lse_gradient = lse_gradient.to(lse.dtype)
+        return out.view_as(out)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None]:
+        return grads[0], ctx.lse_gradient, None
 
 
 def _within(distance: float, dtype: torch.dtype) -> Tolerance:

@@ -17,8 +17,8 @@ def block_sparse_attn(
         variable_block_sizes: integers [key_blocks], the number of real slots at the start of each block.
 
     Returns:
-        The output, like q, and the base-2 log-sum-exp, float32 [batch, heads, query_blocks * 64], whose gradient is
-        ignored. A row with no keys gives 0 and -inf.
+        The output, like q, and the base-2 log-sum-exp, float32 [batch, heads, query_blocks * 64]. Both are
+        differentiable. A row with no keys gives 0 and -inf.
     """
     return ATTEND(BY_MAP(ByMap(q, k, v, block_map, variable_block_sizes, 64, bshd=False)))
 

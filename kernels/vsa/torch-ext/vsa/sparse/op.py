@@ -44,6 +44,7 @@ Attention = ByIndices  # once it is checked, and has a `Selection`'s indices and
 
 class _Gradients(NamedTuple):
     grad: AnyTensor
+    lse_gradient: AnyTensor  # or None
     out: AnyTensor
     lse: AnyTensor
     q: AnyTensor
@@ -87,7 +88,8 @@ def _selecting(fields: Any, select: Any) -> Operation:
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor indices, Tensor counts, Tensor sizes, int block, bool bshd"
 torch.library.define(add_op_namespace_prefix("sparse"), f"({_OPERANDS}) -> (Tensor, Tensor)")
 torch.library.define(
-    add_op_namespace_prefix("sparse_backward"), f"(Tensor grad, Tensor out, Tensor lse, {_OPERANDS}) -> Tensor[]"
+    add_op_namespace_prefix("sparse_backward"),
+    f"(Tensor grad, Tensor? lse_gradient, Tensor out, Tensor lse, {_OPERANDS}) -> Tensor[]",
 )
 
 
@@ -117,7 +119,7 @@ def _plan_attention(plan: Plan, call: Attention) -> tuple[Operand, Operand]:
 def _plan_gradients(plan: Plan, call: _Gradients) -> list[Operand]:
     inputs, gradients, prepared = _inputs(call), _new_gradients(*call), steps.new_prepared(call.lse)
     grad, out, *results = (as_bhsd(x, call.bshd) for x in (with_contiguous_rows(call.grad), call.out, *gradients))
-    steps.prepare(plan, grad, out, call.lse, call.block, prepared)
+    steps.prepare(plan, grad, out, call.lse, call.block, prepared, lse_gradient=call.lse_gradient)
     steps.attend_backward(plan, inputs, grad, prepared, steps.new_room(plan, inputs), results)
     return gradients
 
@@ -125,11 +127,14 @@ def _plan_gradients(plan: Plan, call: _Gradients) -> list[Operand]:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     *operands, ctx.block, ctx.bshd = inputs
     ctx.save_for_backward(*output, *operands)
+    ctx.set_materialize_grads(False)  # few losses use the log-sum-exp
 
 
 @once_differentiable
-def _differentiate(ctx: Any, grad: Tensor, _lse_gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return *_GRADIENTS(_Gradients._make((grad, *ctx.saved_tensors, ctx.block, ctx.bshd))), *[None] * 5
+def _differentiate(ctx: Any, grad: Tensor | None, lse_gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+    out, *saved = ctx.saved_tensors
+    grad = torch.zeros_like(out) if grad is None else grad
+    return *_GRADIENTS(_Gradients._make((grad, lse_gradient, out, *saved, ctx.block, ctx.bshd))), *[None] * 5
 
 
 class BlockSparseAttention(torch.autograd.Function):

@@ -7,11 +7,11 @@ import triton.language as tl
 
 from .._runtime import Strided
 from .plans import TILE, Extent
-from .tiles import load_pooled, load_tile, locate, store_tile
+from .tiles import LOG2E, load_pooled, load_tile, locate, store_tile
 
 
 class Prepared(NamedTuple):
-    statistics: Any  # for each query slot: its log-sum-exp, and the dot product of its output and that one's gradient
+    statistics: Any  # for each query slot: its log-sum-exp, and the delta that its weights' gradients are lessened by
     used_rows: Any  # for each tile: one past its last row with a gradient
 
 
@@ -32,13 +32,14 @@ def prepare_tiles(
     grad: Strided,
     sparse: Strided,
     lse: tl.tensor,
+    lse_gradient: tl.tensor,
     prepared: Prepared,
     mixing: Mixing,
     extent: Extent,
     DIM: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    """A program has one block, so that it can sum the coarse gradient without atomics."""
+    """A program has one block, so that it can sum the coarse gradient without atomics. `lse_gradient` may be None."""
     slot = tl.arange(0, TILE)
     row, channel = slot[:, None], tl.arange(0, CHANNELS)[None, :]
     total = tl.zeros([1, CHANNELS], tl.float32)
@@ -49,10 +50,16 @@ def prepare_tiles(
         rounded = g.to(sparse.data.dtype.element_ty).to(tl.float32)
         delta = tl.sum(rounded * load_tile(sparse, place, row, channel, DIM).to(tl.float32), 1)
         rows = place.number.to(tl.int64) * TILE + slot
+        # Trailing rows whose gradient is zero, as padding's is, add nothing to any gradient.
+        used = tl.max(tl.where(g == 0, 0, row + 1))
+        if lse_gradient is not None:
+            # A score's gradient is weight * (g . value - delta), and the base-2 lse adds weight * log2(e) * its own.
+            slope = tl.load(lse_gradient + rows)
+            delta -= slope * LOG2E
+            used = tl.maximum(used, tl.max(tl.where(slope == 0, 0, slot + 1)))
         tl.store(prepared.statistics + 2 * rows, tl.load(lse + rows))
         tl.store(prepared.statistics + 2 * rows + 1, delta)
-        # Trailing rows whose gradient is zero, as padding's is, add nothing to any gradient.
-        tl.store(prepared.used_rows + place.number, tl.max(tl.where(g == 0, 0, row + 1)))
+        tl.store(prepared.used_rows + place.number, used)
         if mixing.wants_gate_gradient != 0:
             coarse = load_pooled(mixing.coarse, place, channel, DIM)
             store_tile(mixing.gate_gradient, place, row, channel, g * coarse, DIM)

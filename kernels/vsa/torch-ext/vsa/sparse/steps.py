@@ -109,6 +109,7 @@ def prepare(
     prepared: Prepared,
     mix: Mix | None = None,
     mix_gradient: Mix | None = None,
+    lse_gradient: Operand | None = None,
 ) -> None:
     """Fill `prepared`, and what is given of `mix_gradient`."""
     batch, heads, slots, dim = grad.shape
@@ -129,6 +130,7 @@ def prepare(
         grad=Strided.of_rows(with_contiguous_rows(grad)),
         sparse=Strided.of_rows(sparse),
         lse=lse,
+        lse_gradient=None if lse_gradient is None else lse_gradient.contiguous(),
         prepared=prepared,
         mixing=mixing,
         extent=extent_of(grad, block),
