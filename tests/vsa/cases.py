@@ -59,12 +59,14 @@ PARITY = {
     "video-inference": video(sizes=(64, 17), q_sizes=(33,), topk=1, differentiated=(), block_size=4, batch=2),
     "video-no-gate": video(sizes=(64, 17), q_sizes=(1, 64), gate="none", block_size=(4, 4, 4), topk=5),
     "video-fp32-gate": video(sizes=(64, 17), q_sizes=(64,), gate="float32"),
+    "video-number-gate": video(sizes=(64, 17), q_sizes=(33,), topk=1, gate=-1.7),
     "video-coarse-only": video(topk=0, gate_gradient=False, strides="strided", **SMALL),
     "video-e128-bshd-fp16-d64": Video((70, 3), (90,), 1, (2, 8, 8), block=128, bshd=True, heads=2, **SMALL),
     "video-smallest": video(sizes=(17,), q_sizes=(33,), topk=1),
     "raster": Raster((3, 4, 7), 0.5),
     "raster-smallest": Raster((2, 3, 3), 0.5),
-    "raster-inference": Raster((1, 3, 2), 0.5, gate=False, differentiated=(), strides="columns", batch=2),
+    "raster-number-gate": Raster((1, 2, 5), 0.5, gate=0.3),
+    "raster-inference": Raster((1, 3, 2), 0.5, gate=0.5, differentiated=(), strides="columns", batch=2),
 }
 
 _MIXED = tuple(EDGES[n * n % 11 % 8] if n % 3 else 64 for n in range(37))
@@ -121,6 +123,8 @@ GPU_PARITY = {
     "video-many-narrow": many_videos(sizes=(1, 16, 17, 31, 32, 33, 64) * 3, q_sizes=(1, 15, 16, 17, 64) * 4),
     "video-many-inference": many_videos(differentiated=()),
     "video-many-no-gate-bshd": many_videos(gate="none", bshd=True),
+    "video-many-zero-gate": many_videos(gate=0),
+    "video-many-number-gate-bshd": many_videos(gate=-1.7, bshd=True),
     "video-many-fp32-gate": many_videos(gate="float32"),
     "video-many-fp32-gate-d64": many_videos(gate="float32", dim=64),
     "video-many-fp16-d64-strided": many_videos(gate_gradient=False, strides="strided", **SMALL),
@@ -129,7 +133,8 @@ GPU_PARITY = {
         _scaled(_REAL[:11], 256), _scaled(_REAL[:5], 256), 4, (4, 8, 8), block=256, heads=3, bshd=True
     ),
     "raster-many": Raster((9, 14, 13), 0.8, batch=2, heads=2, strides="strided"),
-    "raster-e128-no-gate": Raster((5, 14, 17), 0.7, (2, 8, 8), gate=False, heads=2),
+    "raster-many-number-gate": Raster((9, 14, 13), 0.8, gate=0.3, heads=3),
+    "raster-e128-no-gate": Raster((5, 14, 17), 0.7, (2, 8, 8), gate="none", heads=2),
 }
 
 REPLAYED = [

@@ -159,6 +159,23 @@ def test_an_eager_call_reaches_no_registered_op(vsa, draw, monkeypatch, name):
     assert vsa.explain(problem.call, vsa)
 
 
+@pytest.mark.parametrize(
+    ("case", "name"), [(ONE_TILE, "compress_attn_weight"), (Raster((1, 2, 3), 0.5), "gate")], ids=["tiled", "raster"]
+)
+def test_a_gate_of_zero_is_a_tensor_of_zeros(vsa, draw, path, case, name):
+    problem = replace(draw(case), differentiated=QKV)
+    with taking(path):
+        assert_equal(problem.call(vsa, **{name: 0}), problem.call(vsa, **{name: 0 * problem.arguments[name]}))
+
+
+def test_no_function_swallows_arguments(vsa):
+    functions = [getattr(vsa, name) for name in set(vsa.__all__) - {"explain"}] + [vsa.layers.VideoAttention.forward]
+    kinds = {
+        p.kind for each in filter(inspect.isfunction, functions) for p in inspect.signature(each).parameters.values()
+    }
+    assert kinds and not kinds & {inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL}
+
+
 def test_coarse_branch_has_the_bits_of_torchs_own(vsa, draw):
     """With nothing selected, the result is that branch alone."""
     problem = draw(cases.video(topk=0, gate="none", heads=2, differentiated=()))

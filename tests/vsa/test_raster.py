@@ -35,7 +35,7 @@ def test_topk_is_the_exact_ceiling(vsa, grid, sparsity, topk):
     x = tokens_of(grid, "meta")
     with RecordingOps() as recorded:
         vsa.video_attention(x, x, x, grid, sparsity)
-    assert [arguments[-1] for _, arguments, _ in recorded.calls] == [topk]
+    assert [arguments[-2] for _, arguments, _ in recorded.calls] == [topk]
 
 
 def test_a_call_in_inference_mode_leaves_nothing_that_stops_training(vsa, draw, fresh_plans):
@@ -65,9 +65,9 @@ def by_the_tiled_operator(vsa, q, k, v, grid, sparsity, tile_size, gate=None):
     ("case", "gate_dtype"),
     [
         (Raster((5, 2, 3), 0.5), torch.float32),
-        (Raster((1, 9, 3), 0.5, (2, 8, 8), gate=False, dim=40, strides="unaligned"), None),
+        (Raster((1, 9, 3), 0.5, (2, 8, 8), gate="none", dim=40, strides="unaligned"), None),
         pytest.param(Raster((9, 14, 13), 0.75, batch=2, heads=3), torch.bfloat16, marks=pytest.mark.gpu),
-        pytest.param(Raster((9, 14, 13), 0.75, batch=2, heads=3, gate=False), None, marks=pytest.mark.gpu),
+        pytest.param(Raster((9, 14, 13), 0.75, batch=2, heads=3, gate="none"), None, marks=pytest.mark.gpu),
     ],
 )
 def test_it_has_the_bits_of_the_tiled_operator(vsa, draw, path, case, gate_dtype):
@@ -97,4 +97,5 @@ def test_kernelize_swaps_in_the_layer(vsa, device, draw, pytestconfig):
         mode = Mode.TRAINING | Mode.TORCH_COMPILE
         model = kernelize(DenseAttention(), mode=mode, device=torch.device(device), use_fallback=False)
 
-    assert torch.equal(model(**arguments), vsa.video_attention(**arguments))
+    for gate in (arguments.pop("gate"), 0):
+        assert torch.equal(model(**arguments, gate=gate), vsa.video_attention(**arguments, gate=gate))

@@ -14,6 +14,6 @@ class VideoAttention(nn.Module):
     can_torch_compile = True
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, grid: Sequence[int], sparsity: float, gate: Tensor | None = None
+        self, q: Tensor, k: Tensor, v: Tensor, grid: Sequence[int], sparsity: float, gate: Tensor | float | None = None
     ) -> Tensor:
         return video_attention(q, k, v, grid, sparsity, gate)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ._runtime import AnyTensor, check_integer, check_strided
+from ._runtime import AnyTensor, check_integer, check_number, check_strided, is_tensor
 
 BLOCKS = (64, 128, 256)
 LARGEST_HEAD_SIZE = 128
@@ -80,9 +80,16 @@ def checked_blocks(q: AnyTensor, k: AnyTensor, v: AnyTensor, block: int, bshd: b
     return Blocks(q.shape[0], q.shape[heads], queries, keys)
 
 
-def check_gate(name: str, gate: AnyTensor, q: AnyTensor) -> None:
-    if gate is not None:
+def checked_gate(name: str, gate: AnyTensor, factor: float, q: AnyTensor) -> tuple[AnyTensor, float]:
+    """A tensor or None, and the factor that serves where it is None. A number takes that factor's place."""
+    if is_tensor(gate):
         check_strided(name, gate, q.shape, (q.dtype, torch.float32), q.device)
+    elif isinstance(gate, (float, int, numbers.Real)):
+        check_number(name, gate)
+        return None, float(gate)
+    elif gate is not None:
+        raise TypeError(f"{name} must be a tensor, a real number or None, got {gate!r}")
+    return gate, factor
 
 
 def check_lists(

@@ -138,7 +138,7 @@ def _tile(x: Tensor, blocks: Sequence[Sequence[int]], block: int) -> Tensor:
 
 def video_sparse_attn(
     q: Tensor, k: Tensor, v: Tensor, variable_block_sizes: Tensor, q_variable_block_sizes: Tensor, topk: int,
-    block_size: int | Sequence[int] = 64, compress_attn_weight: Tensor | None = None,
+    block_size: int | Sequence[int] = 64, compress_attn_weight: Tensor | float | None = None,
     *, precision: torch.dtype = torch.float64, selection_precision: torch.dtype | None = None,
 ) -> Tensor:  # fmt: skip
     if isinstance(block_size, int):
@@ -159,11 +159,11 @@ def video_sparse_attn(
 
 def video_sparse_attn_bshd(
     q: Tensor, k: Tensor, v: Tensor, variable_block_sizes: Tensor, q_variable_block_sizes: Tensor, topk: int,
-    block_size: int | Sequence[int] = 64, compress_attn_weight: Tensor | None = None,
+    block_size: int | Sequence[int] = 64, compress_attn_weight: Tensor | float | None = None,
     *, precision: torch.dtype = torch.float64, selection_precision: torch.dtype | None = None,
 ) -> Tensor:  # fmt: skip
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    gate = None if compress_attn_weight is None else compress_attn_weight.transpose(1, 2)
+    gate = compress_attn_weight.transpose(1, 2) if isinstance(compress_attn_weight, Tensor) else compress_attn_weight
     return video_sparse_attn(
         q, k, v, variable_block_sizes, q_variable_block_sizes, topk, block_size, gate,
         precision=precision, selection_precision=selection_precision,
@@ -171,7 +171,7 @@ def video_sparse_attn_bshd(
 
 
 def video_attention(
-    q: Tensor, k: Tensor, v: Tensor, grid: Sequence[int], sparsity: float, gate: Tensor | None = None,
+    q: Tensor, k: Tensor, v: Tensor, grid: Sequence[int], sparsity: float, gate: Tensor | float | None = None,
     tile_size: Sequence[int] = (4, 4, 4),
     *, precision: torch.dtype = torch.float64, selection_precision: torch.dtype | None = None,
 ) -> Tensor:  # fmt: skip
@@ -179,8 +179,9 @@ def video_attention(
     tiles = [tile.flatten().tolist() for a in raster.split(t, 0) for b in a.split(h, 1) for tile in b.split(w, 2)]
     topk = max(math.ceil((1 - Fraction(str(sparsity))) * len(tiles)), 1)
     q, k, v = (_tile(x, tiles, block) for x in (q, k, v))
+    gate = _tile(gate, tiles, block) if isinstance(gate, Tensor) else gate
     out = video_sparse_attn(
-        q, k, v, _sizes(tiles), _sizes(tiles), topk, block, None if gate is None else _tile(gate, tiles, block),
+        q, k, v, _sizes(tiles), _sizes(tiles), topk, block, gate,
         precision=precision, selection_precision=selection_precision,
     )  # fmt: skip
     tokens, slots = _tokens_and_slots(tiles, block, q.device)

@@ -148,7 +148,7 @@ class Video(_Attention):
     q_sizes: Sequence[int]
     topk: int
     block_size: int | Sequence[int] | None = None
-    gate: Literal["own", "float32", "none"] = "own"
+    gate: Literal["own", "float32", "none"] | float = "own"
     gate_gradient: bool = True
 
     def build(self, kernel: ModuleType) -> Problem:
@@ -162,7 +162,9 @@ class Video(_Attention):
         if self.block_size:
             arguments["block_size"] = self.block_size
         differentiated, out_dtype = list(self.differentiated), torch.float32 if self.gate == "float32" else self.dtype
-        if self.gate != "none":
+        if not isinstance(self.gate, str):
+            arguments["compress_attn_weight"] = self.gate
+        elif self.gate != "none":
             arguments["compress_attn_weight"] = self._finish(uniform(q.shape) * 2 - 0.5, out_dtype)
             differentiated += ["compress_attn_weight"] * (self.gate_gradient and bool(differentiated))
         function = "video_sparse_attn" + "_bshd" * self.bshd
@@ -174,7 +176,7 @@ class Raster(_Attention):
     grid: Sequence[int]
     sparsity: float
     tile: Sequence[int] = (4, 4, 4)
-    gate: bool = True
+    gate: Literal["own", "none"] | float = "own"
 
     def build(self, kernel: ModuleType) -> Problem:
         tiling = kernel.build_vsa_metadata(self.grid, self.tile, torch.get_default_device())
@@ -186,7 +188,9 @@ class Raster(_Attention):
         )
         arguments = {"q": q, "k": k, "v": v, "grid": self.grid, "sparsity": self.sparsity, "tile_size": self.tile}
         differentiated = list(self.differentiated)
-        if self.gate:
+        if not isinstance(self.gate, str):
+            arguments["gate"] = self.gate
+        elif self.gate == "own":
             arguments["gate"] = self._finish(uniform(q.shape) * 2 - 0.5)
             differentiated += ["gate"] * bool(differentiated)
         return attention_problem("video_attention", arguments, grad, differentiated)

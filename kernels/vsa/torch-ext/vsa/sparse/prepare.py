@@ -25,6 +25,7 @@ class Mixing(NamedTuple):
     mixes: Any  # flags are floats, on which Triton never specialises
     is_gated: Any
     wants_gate_gradient: Any
+    factor: Any  # of the coarse branch; 1 with a gate
 
 
 @triton.jit(do_not_specialize=["extent"])
@@ -67,4 +68,5 @@ def prepare_tiles(
             g *= load_tile(mixing.gate, place, row, channel, DIM).to(tl.float32)
         total += tl.sum(g, 0, keep_dims=True)
     if mixing.mixes != 0:
+        total *= mixing.factor
         tl.store(mixing.coarse_gradient + tl.program_id(0).to(tl.int64) * DIM + channel, total, channel < DIM)

@@ -31,6 +31,7 @@ class Mix(NamedTuple):
 
     coarse: Operand  # contiguous, with a row for each query block
     gate: Operand | None
+    factor: float = 1.0  # in place of a gate
 
 
 class Room(NamedTuple):
@@ -80,7 +81,7 @@ def attend(
     A program writes only the tile that it has read, so `mixed` may be q or the gate.
     """
     q, k, v = map(with_contiguous_rows, inputs[:3])
-    coarse, gate = mix or (q, None)
+    coarse, gate, factor = mix or Mix(q, None)
     outputs = Outputs(
         lse=lse,
         sparse=_rows_or(sparse, q),
@@ -90,6 +91,7 @@ def attend(
         keeps_sparse=float(sparse is not None),
         mixes=float(mixed is not None),
         is_gated=float(gate is not None),
+        factor=factor,
     )
     batch, heads, blocks, width = inputs.selection.indices.shape
     plans = plan.empty(*plans_layout(batch * heads * blocks, inputs.block, width))
@@ -113,7 +115,8 @@ def prepare(
 ) -> None:
     """Fill `prepared`, and what is given of `mix_gradient`."""
     batch, heads, slots, dim = grad.shape
-    (coarse, gate), (coarse_gradient, gate_gradient) = mix or (sparse, None), mix_gradient or (sparse, None)
+    coarse, gate, factor = mix or Mix(sparse, None)
+    coarse_gradient, gate_gradient, _ = mix_gradient or Mix(sparse, None)
     mixing = Mixing(
         coarse=coarse,
         coarse_gradient=coarse_gradient,
@@ -122,6 +125,7 @@ def prepare(
         mixes=float(mix is not None),
         is_gated=float(gate is not None),
         wants_gate_gradient=float(gate_gradient is not None),
+        factor=factor,
     )
     plan.launch(
         prepare_tiles,

@@ -31,6 +31,7 @@ class Outputs(NamedTuple):
     keeps_sparse: Any  # flags are floats, on which Triton never specialises
     mixes: Any
     is_gated: Any
+    factor: Any  # of the coarse branch, without a gate
 
 
 class Gradient(NamedTuple):
@@ -79,7 +80,7 @@ def store_outputs(
         if outputs.is_gated != 0:
             out += coarse * load_tile(outputs.gate, place, row, channel, DIM).to(tl.float32)
         else:
-            out += coarse
+            out += coarse * outputs.factor
         store_tile(outputs.mixed, place, row, channel, out, DIM)
 
 

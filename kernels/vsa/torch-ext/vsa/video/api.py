@@ -19,7 +19,7 @@ def video_sparse_attn(
     q_variable_block_sizes: Tensor,
     topk: int,
     block_size: int | Sequence[int] = 64,
-    compress_attn_weight: Tensor | None = None,
+    compress_attn_weight: Tensor | float | None = None,
 ) -> Tensor:
     """Attend between the blocks' means, then each query block to the tokens of its `topk` best key blocks.
 
@@ -30,10 +30,10 @@ def video_sparse_attn(
         q_variable_block_sizes: the same, for the query blocks.
         topk: how many key blocks each query block attends to.
         block_size: the slots in a block, 64, 128 or 256; or a tile of that volume, as three extents or a cube's edge.
-        compress_attn_weight: the gate, shaped like q, in its dtype or float32. None means 1.
+        compress_attn_weight: the gate: a number, or a tensor like q, in its dtype or float32. None means 1.
 
     Returns:
-        `sparse + coarse * gate`, rounded once. It is shaped like q, and has the gate's dtype if there is one.
+        `sparse + coarse * gate`, rounded once. It is shaped like q, and has the gate's dtype if that is a tensor.
     """
     block = checked_block(block_size)
     return VIDEO(Video(q, k, v, compress_attn_weight, variable_block_sizes, q_variable_block_sizes, topk, block, False))
@@ -47,7 +47,7 @@ def video_sparse_attn_bshd(
     q_variable_block_sizes: Tensor,
     topk: int,
     block_size: int | Sequence[int] = 64,
-    compress_attn_weight: Tensor | None = None,
+    compress_attn_weight: Tensor | float | None = None,
 ) -> Tensor:
     """`video_sparse_attn` for [batch, length, heads, d], which the gate and the result are too."""
     block = checked_block(block_size)
@@ -60,7 +60,7 @@ def video_attention(
     v: Tensor,
     grid: Sequence[int],
     sparsity: float,
-    gate: Tensor | None = None,
+    gate: Tensor | float | None = None,
     tile_size: Sequence[int] = VSA_TILE_SIZE,
 ) -> Tensor:
     """Video Sparse Attention over a grid of tokens: tiles them, calls `video_sparse_attn` and untiles its result.
@@ -69,11 +69,11 @@ def video_attention(
         q, k, v: float16 or bfloat16 [batch, heads, T * H * W, d], in raster order: W varies fastest.
         grid: (T, H, W).
         sparsity: from 0 to 1. Each tile attends to `ceil((1 - sparsity) * tiles)` tiles, and to at least one.
-        gate: multiplies the coarse branch. It is shaped like q, in its dtype or float32. None means 1.
+        gate: multiplies the coarse branch. A number, or a tensor like q, in its dtype or float32. None means 1.
         tile_size: a tile's extents, whose product is 64, 128 or 256.
 
     Returns:
-        The output in raster order. It is shaped like q, and has the gate's dtype if there is one.
+        The output in raster order. It is shaped like q, and has the gate's dtype if that is a tensor.
     """
     grid, tile = checked_triple("grid", grid), checked_tile(tile_size)
     return RASTER(Raster(q, k, v, gate, *grid, *tile, count_selected(sparsity, grid, tile)))

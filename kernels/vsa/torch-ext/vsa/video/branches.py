@@ -46,13 +46,13 @@ def new_kept(q: AnyTensor, blocks: Blocks, block: int, topk: int, trains: bool) 
 
 
 def attend_both_branches(
-    plan: Plan, inputs: Inputs, q_sizes: Operand, gate: Operand | None, out: Operand, kept: Kept
+    plan: Plan, inputs: Inputs, q_sizes: Operand, gate: Operand | None, factor: float, out: Operand, kept: Kept
 ) -> None:
     """Fill `out`, `kept` and the inputs' selection, which is the kept one."""
     q, k, v = map(with_contiguous_rows, inputs[:3])  # once for both
     inputs = inputs._replace(q=q, k=k, v=v)
     attend_coarsely(plan, inputs, q_sizes, Coarse(*kept[3:]))
-    attend(plan, inputs, kept.lse, kept.sparse, out, Mix(kept.coarse, gate))
+    attend(plan, inputs, kept.lse, kept.sparse, out, Mix(kept.coarse, gate, factor))
 
 
 def needs_gradients(call: Any) -> bool:

@@ -33,6 +33,7 @@ class _CoarseBackward(NamedTuple):
     coarse: AnyTensor
     block: int
     bshd: bool
+    factor: float
     wants_gate: bool
 
 
@@ -57,9 +58,9 @@ def differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | Non
     if grad is None:
         return for_each_input(ctx, ())
     q, k, v, gate, sizes, q_sizes, sparse, lse, indices, *coarse = ctx.saved_tensors
-    _topk, block, bshd = ctx.options
+    _topk, block, bshd, factor = ctx.options
     grad = with_contiguous_rows(grad)  # once for both
-    options = (block, bshd, ctx.needs_input_grad[3])
+    options = (block, bshd, factor, ctx.needs_input_grad[3])
     found = _COARSE(_CoarseBackward._make((grad, gate, sizes, q_sizes, sparse, lse, *coarse, *options)))
     gradients = _SPARSE(_SparseBackward._make((q, k, v, grad, indices, sizes, *found[:5], block, bshd)))
     return for_each_input(ctx, (*gradients, *found[5:]))
@@ -68,8 +69,8 @@ def differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | Non
 torch.library.define(
     add_op_namespace_prefix("video_coarse_backward"),
     "(Tensor grad, Tensor? gate, Tensor sizes, Tensor q_sizes, Tensor sparse, Tensor lse, Tensor q_means,"
-    " Tensor k_means, Tensor v_means, Tensor weights, Tensor coarse, int block, bool bshd, bool wants_gate)"
-    " -> Tensor[]",
+    " Tensor k_means, Tensor v_means, Tensor weights, Tensor coarse, int block, bool bshd, float factor,"
+    " bool wants_gate) -> Tensor[]",
 )
 torch.library.define(
     add_op_namespace_prefix("video_sparse_backward"),
@@ -96,7 +97,7 @@ def _plan_coarse(plan: Plan, call: _CoarseBackward) -> list[Operand]:
     coarse = Coarse(call.q_means, call.k_means, call.v_means, call.weights, call.coarse)
     coarse_gradient, scratch = (x.new_empty(x.shape) for x in (coarse.out, coarse.weights))
     grad, gate, dgate = (as_bhsd(x, call.bshd) for x in (call.grad, call.gate, results[5] if call.wants_gate else None))
-    mix, mix_gradient = Mix(coarse.out, gate), Mix(coarse_gradient, dgate)
+    mix, mix_gradient = Mix(coarse.out, gate, call.factor), Mix(coarse_gradient, dgate)
     prepare(plan, grad, call.sparse, call.lse, call.block, Prepared(*results[:2]), mix, mix_gradient)
     slot_gradients(plan, coarse, coarse_gradient, (call.q_sizes, call.sizes, call.sizes), scratch, results[2:5])
     return results

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._ops import add_op_namespace_prefix, ops
 from .._runtime import AnyTensor, Operation, Plan, check_integer
-from ..operands import Blocks, check_gate, checked_blocks, checked_sizes
+from ..operands import Blocks, checked_blocks, checked_gate, checked_sizes
 from ..rows import as_bhsd
 from ..selection.op import Selection
 from ..sparse.steps import Inputs
@@ -26,19 +26,20 @@ class Video(NamedTuple):
     topk: int
     block: int
     bshd: bool
+    factor: float = 1.0  # a gate that was a number, once the call is checked
 
 
 _TENSORS = Video._fields.index("topk")
 
 
 def _checked(call: Video) -> Video:
-    q, k, v, gate, sizes, q_sizes, topk, block, bshd = call
+    q, k, v, gate, sizes, q_sizes, topk, block, bshd, factor = call
     blocks = checked_blocks(q, k, v, block, bshd)
     check_integer("topk", topk, 0)
-    check_gate("compress_attn_weight", gate, q)
+    gate, factor = checked_gate("compress_attn_weight", gate, factor, q)
     sizes = checked_sizes("variable_block_sizes", sizes, blocks.keys, q.device)
     q_sizes = checked_sizes("q_variable_block_sizes", q_sizes, blocks.queries, q.device)
-    return Video(q, k, v, gate, sizes, q_sizes, min(topk, blocks.keys), block, bshd)
+    return Video(q, k, v, gate, sizes, q_sizes, min(topk, blocks.keys), block, bshd, factor)
 
 
 def _new_kept(call: Video, trains: bool) -> Kept:
@@ -54,7 +55,7 @@ def _plan(plan: Plan, call: Video, trains: bool) -> Any:
     out, kept = new_output(*call), _new_kept(call, trains)
     q, k, v, gate, mixed = (as_bhsd(x, call.bshd) for x in (*call[:4], out))
     inputs = Inputs(q, k, v, Selection(kept.indices, None), call.sizes, call.block)
-    attend_both_branches(plan, inputs, call.q_sizes, gate, mixed, kept)
+    attend_both_branches(plan, inputs, call.q_sizes, gate, call.factor, mixed, kept)
     return (out, *kept, call) if trains else out
 
 
@@ -85,7 +86,10 @@ VIDEO = Operation(
 )
 _TRAINING = Operation(Video, partial(_plan, trains=True), _trace_training)
 
-_CALL = "Tensor q, Tensor k, Tensor v, Tensor? gate, Tensor sizes, Tensor q_sizes, SymInt topk, int block, bool bshd"
+_CALL = (
+    "Tensor q, Tensor k, Tensor v, Tensor? gate, Tensor sizes, Tensor q_sizes, SymInt topk, int block, bool bshd,"
+    " float factor"
+)
 torch.library.define(add_op_namespace_prefix("video"), f"({_CALL}) -> Tensor")
 torch.library.impl(add_op_namespace_prefix("video"), "default", lambda *call: VIDEO.run(Video(*call)))
 torch.library.register_fake(add_op_namespace_prefix("video"), new_output)

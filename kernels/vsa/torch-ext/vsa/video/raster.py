@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._ops import add_op_namespace_prefix, ops
 from .._runtime import AnyTensor, Operation, Plan, check_number
-from ..operands import Blocks, check_gate, check_qkv
+from ..operands import Blocks, check_qkv, checked_gate
 from ..selection.op import Selection
 from ..sparse.steps import Inputs
 from ..tiling.grid import Tiling, Triple, count_tiles
@@ -33,6 +33,7 @@ class Raster(NamedTuple):
     tile_height: int
     tile_width: int
     topk: int
+    factor: float = 1.0  # a gate that was a number, once the call is checked
 
 
 _TENSORS = Raster._fields.index("frames")
@@ -46,13 +47,13 @@ def count_selected(sparsity: float, grid: Triple, tile: Triple) -> int:
 
 
 def _checked(call: Raster) -> Raster:
-    grid = (call.frames, call.height, call.width)
+    grid, edges = (call.frames, call.height, call.width), (call.tile_frames, call.tile_height, call.tile_width)
     check_qkv(call.q, call.k, call.v, ("batch", "heads", "length", "d"))
     for name, tokens in (("q", call.q), ("k", call.k)):
         if tokens.shape[2] != math.prod(grid):
             raise ValueError(f"{name} must have the {math.prod(grid)} tokens of grid {grid}, got {tokens.shape[2]}")
-    check_gate("gate", call.gate, call.q)
-    return call
+    gate, factor = checked_gate("gate", call.gate, call.factor, call.q)
+    return Raster(call.q, call.k, call.v, gate, *grid, *edges, call.topk, factor)
 
 
 def _new_kept(call: Raster, tiling: Tiling, trains: bool) -> Kept:
@@ -75,7 +76,7 @@ def _plan(plan: Plan, call: Raster, trains: bool) -> Any:
     gate = None if call.gate is None else tiled(call.gate)
     mixed = q if gate is None else gate  # which has the output's dtype, and is not needed again
     inputs = Inputs(q, k, v, Selection(kept.indices, None), sizes, tiling.block)
-    attend_both_branches(plan, inputs, sizes, gate, mixed, kept)
+    attend_both_branches(plan, inputs, sizes, gate, call.factor, mixed, kept)
     untile(plan, tiling, out, mixed)
     return (out, *kept, call) if trains else out
 
@@ -105,7 +106,7 @@ class VideoAttention(torch.autograd.Function):
 RASTER = Operation(Raster, partial(_plan, trains=False), _trace, differentiate=lambda call: VideoAttention.apply(*call))
 _TRAINING = Operation(Raster, partial(_plan, trains=True), _trace_training)
 
-_CALL = f"Tensor q, Tensor k, Tensor v, Tensor? gate, {TILING_SCHEMA}, SymInt topk"
+_CALL = f"Tensor q, Tensor k, Tensor v, Tensor? gate, {TILING_SCHEMA}, SymInt topk, float factor"
 torch.library.define(add_op_namespace_prefix("raster"), f"({_CALL}) -> Tensor")
 torch.library.impl(add_op_namespace_prefix("raster"), "default", lambda *call: RASTER.run(Raster(*call)))
 torch.library.register_fake(add_op_namespace_prefix("raster"), new_output)

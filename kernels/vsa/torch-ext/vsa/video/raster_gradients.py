@@ -49,6 +49,7 @@ class _Backward(NamedTuple):
     tile_frames: int
     tile_height: int
     tile_width: int
+    factor: float
     wants_gate: bool
 
 
@@ -73,16 +74,15 @@ def tiling_of(call: Any) -> Tiling:
 def differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if grad is None:
         return for_each_input(ctx, ())
-    *extents, _topk = ctx.options
-    return for_each_input(
-        ctx, _BACKWARD(_Backward._make((*ctx.saved_tensors, grad, *extents, ctx.needs_input_grad[3])))
-    )
+    *extents, _topk, factor = ctx.options
+    call = _Backward._make((*ctx.saved_tensors, grad, *extents, factor, ctx.needs_input_grad[3]))
+    return for_each_input(ctx, _BACKWARD(call))
 
 
 torch.library.define(
     add_op_namespace_prefix("raster_backward"),
-    f"(Tensor q, Tensor k, Tensor v, Tensor? gate, {KEPT_SCHEMA}, Tensor grad, {TILING_SCHEMA}, bool wants_gate)"
-    " -> Tensor[]",
+    f"(Tensor q, Tensor k, Tensor v, Tensor? gate, {KEPT_SCHEMA}, Tensor grad, {TILING_SCHEMA}, float factor,"
+    " bool wants_gate) -> Tensor[]",
 )
 
 
@@ -137,7 +137,7 @@ def _differentiate_group(
     tile(plan, tiling, call.grad, wide_grad, first)
     if call.gate is not None:
         tile(plan, tiling, call.gate, gate, first)
-    mix = Mix(kept.coarse, None if call.gate is None else gate)
+    mix = Mix(kept.coarse, None if call.gate is None else gate, call.factor)
     mix_gradient = Mix(coarse_gradient, dgate if call.wants_gate else None)
     prepare(plan, wide_grad, kept.sparse, kept.lse, tiling.block, scratch.prepared, mix, mix_gradient)
     if call.wants_gate:
