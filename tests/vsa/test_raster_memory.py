@@ -45,9 +45,9 @@ def test_planned_memory(vsa, device, monkeypatch, fresh_plans, heads, is_gated):
     """Nothing runs, and so no memory is touched."""
     replay, plans = vsa._runtime.replay, []
 
-    def only_allocate(plan):
+    def only_allocate(plan, call):
         plans.append(plan)
-        return replay._Writer(plan, by_address=False).function([], replay._allocator(plan, torch.empty_strided))
+        return replay._Writer(plan, by_address=False).function(call, [], replay._allocator(plan, torch.empty_strided))
 
     monkeypatch.setattr(vsa._runtime.operation, "runner", only_allocate)
     with torch.device(device):
