@@ -21,10 +21,10 @@ check: build
 	$(BIN)/dropin check $(ARGS)
 
 test: $(READY)
-	$(PYTEST) -m 'not (slow or host)' $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
 
 test-slow: $(READY)
-	$(PYTEST) -m 'slow or host' $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 bench: $(READY)
 	$(BIN)/dropin bench $(ARGS)

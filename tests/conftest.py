@@ -32,6 +32,13 @@ def pytest_configure(config):
         config.add_cleanup(builds.close)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (host := item.get_closest_marker("host")) and not host.kwargs.get("quick"):
+            item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     options = item.config.option
     if item.get_closest_marker("gpu") and DEVICE != "cuda":

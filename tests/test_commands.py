@@ -62,6 +62,7 @@ def test_bench_writes_json(tmp_path):
         (benchmarks.decode, {"head_dim": 512, "batch": 1, "context": 256, "extra_topk": 64}),
     ],
 )
+@pytest.mark.slow
 def test_race_credits_only_results_that_agree(load_kernel, device, monkeypatch, set_timer, make_workload, shape):
     kernel = load_kernel("flash-mla")
     torch.manual_seed(0)

@@ -156,6 +156,7 @@ def test_a_stray_that_cannot_be_removed_is_avoided(kept, monkeypatch):
     assert read(cached.stored("toy", BUILD)) == BUILD
 
 
+@pytest.mark.slow
 def test_a_kernel_loads_with_no_usable_cache_and_leaves_nothing(tmp_path):
     script = """
 import dropin, os, sys

@@ -77,6 +77,7 @@ def test_graph_replay_follows_new_inputs(load_kernel, device, path, kernel_name,
 
 
 @each_case("TRACED")
+@pytest.mark.slow
 def test_compiles_to_one_graph(load_kernel, compile_whole, device, path, kernel_name, case_name, case):
     kernel = load_kernel(kernel_name)
     problem = make_problem(case_name, case, kernel, device)

@@ -8,6 +8,7 @@ import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -120,6 +121,18 @@ def test_torch_sees_the_calls_that_it_must(toy, x):
     routes = []
     torch.vmap(lambda rows: routes.append(toy(rows, rows)) or rows)(x[None])
     assert routes == ["traced"]
+
+
+def test_a_default_device_hides_no_subclass(runtime, x, device):
+    operation = runtime.Operation(Call, None, lambda call: call.x + 1)
+    with torch.device(device):
+        assert type(operation(Call(x.as_subclass(Marked), None, None))) is Marked
+
+
+def test_numpy_scalars_are_planned_for(runtime, x):
+    operation = runtime.Operation(Call, lambda _, call: (bool(call.y), float(call.factor)), lambda _: "traced")
+    for flag, factor in itertools.product((False, True), (0.5, 2.0)):
+        assert operation(Call(x, np.bool_(flag), np.float32(factor))) == (flag, factor)
 
 
 def test_inference_goes_straight_to_the_plan(toy, x, device):

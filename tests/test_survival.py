@@ -44,6 +44,7 @@ def _copy(tensor):
 
 
 @each_case("TRACED")
+@pytest.mark.slow
 def test_ops_pass_opcheck(load_kernel, monkeypatch, device, path, kernel_name, case_name, case):
     # Some cases give NaN on purpose, which opcheck would count as a difference between two runs.
     monkeypatch.setattr(torch.testing, "assert_close", partial(torch.testing.assert_close, equal_nan=True))
@@ -58,6 +59,7 @@ def test_ops_pass_opcheck(load_kernel, monkeypatch, device, path, kernel_name, c
 
 
 @pytest.mark.parametrize("kernel_name", kernel_names())
+@pytest.mark.slow
 def test_opcheck_meets_every_op(load_kernel, device, kernel_name):
     kernel, cases = load_kernel(kernel_name), cases_of(kernel_name)
     namespace = kernel._ops.ops.name
@@ -71,6 +73,7 @@ def test_opcheck_meets_every_op(load_kernel, device, kernel_name):
 
 
 @each_case("TRACED")
+@pytest.mark.slow
 def test_compiles_with_dynamic_sizes(load_kernel, compile_whole, device, path, kernel_name, case_name, case):
     kernel = load_kernel(kernel_name)
     problem = make_problem(case_name, case, kernel, device)

@@ -64,18 +64,35 @@ def assert_right_or_refused(kernel, problem, path, views):
     return refusals
 
 
+def spaced_views(problem):
+    for name, tensor in operands(problem):
+        dims = range(tensor.ndim)
+        for spaced_dims in dict.fromkeys(filter(None, [dims[:1], dims[:-1], dims[-1:]])):
+            yield name, spaced(tensor, spaced_dims)
+
+
+@pytest.mark.gpu
 @each_case("PROBED")
 def test_any_strides_are_followed_or_refused(load_kernel, device, path, kernel_name, case_name, case):
     kernel = load_kernel(kernel_name)
     problem = make_problem(case_name, case, kernel, device)
+    refusals = assert_right_or_refused(kernel, problem, path, spaced_views(problem))
+    assert all(refusals) == (problem.function in cases_of(kernel_name).CONTIGUOUS_ONLY)
 
-    def views():
-        for name, tensor in operands(problem):
-            dims = range(tensor.ndim)
-            for spaced_dims in dict.fromkeys(filter(None, [dims[:1], dims[:-1], dims[-1:]])):
-                yield name, spaced(tensor, spaced_dims)
 
-    refusals = assert_right_or_refused(kernel, problem, path, views())
+@each_case("PROBED")
+def test_not_every_layout_is_refused(load_kernel, device, kernel_name, case_name, case):
+    """Only planned, since the interpreter would take minutes to run them all."""
+    kernel, refusals = load_kernel(kernel_name), []
+    problem = make_problem(case_name, case, kernel, device)
+    for name, view in spaced_views(problem):
+        try:
+            refusals.append(
+                not kernel.explain(replace(problem, arguments=problem.arguments | {name: view}).call, kernel)
+            )
+        except ValueError as error:
+            assert name in str(error) and "strides" in str(error)
+            refusals.append(True)
     assert all(refusals) == (problem.function in cases_of(kernel_name).CONTIGUOUS_ONLY)
 
 

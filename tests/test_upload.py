@@ -10,6 +10,8 @@ from dropin.project import SourceError
 
 from .harness.hub import TOKEN, Fault, stand_in_hub
 
+pytestmark = pytest.mark.host(quick=True)
+
 REPO = "acme/toy"
 MANIFEST = """\
 [general]
@@ -139,3 +141,10 @@ def test_a_faulty_card_is_named_before_any_request(hub, publish, card):
     with pytest.raises(SourceError, match=r"CARD\.md: "):
         publish(card=card)
     assert hub.requests == []
+
+
+def test_an_old_client_is_named_before_anything_is_made(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.__version__", "1.33.0")
+    with pytest.raises(SystemExit, match=r"needs huggingface_hub 2\.3 or later, found 1\.33\.0"):
+        command.publish("acme", dry_run=False, private=False)
+    assert not hub.repos

@@ -48,7 +48,7 @@ def test_bad_arguments(load_kernel, arguments, message):
         load_kernel("sconv").warm_up(pytest.fail, **{"up_to": 1} | arguments)
 
 
-@pytest.mark.host
+@pytest.mark.host(quick=True)  # without a GPU, the quick tier meets the Hopper paths only here
 @pytest.mark.parametrize("kernel_name", kernel_names())
 def test_the_disk_cache_does_not_depend_on_the_order_of_calls(kernel_name):
     forward, backward = (

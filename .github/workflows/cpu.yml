@@ -15,7 +15,7 @@ concurrency:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     env:
       # The CUDA build of torch is several gigabytes, and pins its own Triton.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

@@ -136,6 +136,7 @@ def test_metadata_may_be_reused_with_other_lengths(mla, make, path, case, length
         judge(mla, problem, problem.call(mla))
 
 
+@pytest.mark.slow
 def test_compiled_decode_follows_the_batch_and_reuses_metadata(mla, make, compile_whole):
     compiled = compile_whole(mla.flash_mla_with_kvcache)
     for batch in (2, 3):
@@ -153,6 +154,7 @@ def test_compiled_decode_follows_the_batch_and_reuses_metadata(mla, make, compil
     ],
     ids=["dense", "varlen"],
 )
+@pytest.mark.slow
 def test_compiles_with_dynamic_sizes(mla, make, compile_whole, cases):
     problems = [make(case) for case in cases]
     compiled = compile_whole(getattr(mla, problems[0].function), dynamic=True)
@@ -321,6 +323,7 @@ def test_runs_on_the_current_stream(mla, make, path):
 
 
 @pytest.mark.parametrize("workload", ["prefill", "decode"])
+@pytest.mark.slow
 def test_kernels_benchmark_script_verifies(mla, device, workload):
     script = ROOT / "kernels" / "flash-mla" / "benchmarks" / "benchmark.py"
     benchmark = runpy.run_path(str(script))["SparseMLA"]()

@@ -29,6 +29,7 @@ def fields(cache):
 
 
 @pytest.mark.parametrize("head_dim", [576, 512])
+@pytest.mark.slow
 def test_a_lone_key_comes_back_exactly(mla, device, path, head_dim):
     """Every finite code, under arbitrary float32 scales or under every e8m0 scale that leaves it finite."""
     torch.manual_seed(0)
@@ -49,6 +50,7 @@ def test_a_lone_key_comes_back_exactly(mla, device, path, head_dim):
 
 @pytest.mark.parametrize("topk", [1, 640], ids=["whole", "split"])
 @pytest.mark.parametrize("head_dim", [576, 512])
+@pytest.mark.slow
 def test_an_attended_nan_spoils_its_token_alone(mla, device, path, head_dim, topk):
     cache = mla.quantize_k_cache(torch.ones(1, 4, 1, head_dim, dtype=torch.bfloat16, device=device))
     codes, scales = fields(cache)

@@ -61,6 +61,7 @@ def test_golden_keys_read_back(mla, head_dim):
         compare_exactly("k", api.dequantize_k_cache(api.quantize_k_cache(golden_keys(head_dim))), expected)
 
 
+@pytest.mark.slow
 def test_scale_follows_the_formula_for_every_largest_magnitude(mla):
     with torch.device("cpu"):
         magnitudes = torch.arange(0x7F80, dtype=torch.int16).view(torch.bfloat16)

@@ -28,6 +28,7 @@ gpu = partial(pytest.param, marks=pytest.mark.gpu)
     ],
     ids=["dense", "sparse", "dense-many", "dense-kv-heads", "sparse-many", "sparse-bf16-extra"],
 )
+@pytest.mark.slow
 def test_neighbours_change_no_bit(mla, device, path, case):
     problem = make_problem("invariance", case, mla, device)
     batch = len(problem.arguments["q"])

@@ -50,6 +50,7 @@ def test_a_loss_on_lse_alone_on_a_case_worked_by_hand(mla, device, path):
         assert not dv.any()
 
 
+@pytest.mark.slow
 def test_saved_tensors_may_come_back_with_other_strides(mla, device, path):
     problem = make_problem("offloaded", Varlen([(5, 7)], heads=2), mla, device)
     with taking(path):

@@ -48,6 +48,7 @@ def main(kernel_name, target_name, path):
         }
 
     def describe(launch):
+        assert "enable_fp_fusion" in launch.options, "Triton 3.9 warns without it, and 3.10 changes the default"
         binary = kernel._runtime.binaries.compiled(launch)
         return inspect(binary, folder_of(launch) == "hopper") | {"path": launch.path, "folder": folder_of(launch)}
 

@@ -64,6 +64,7 @@ def test_reference_adds_only_precision(lean, name):
         (cases.simple(), {"batch_invariant": True}, "attend_split"),
     ],
 )
+@pytest.mark.slow
 def test_choice_of_algorithm(lean, draw, path, monkeypatch, case, overrides, algorithm):
     monkeypatch.setenv("SGLANG_DISABLE_LEAN_ATTENTION", "1")  # the server reads this; the kernels must not
     with taking(path):
@@ -71,6 +72,7 @@ def test_choice_of_algorithm(lean, draw, path, monkeypatch, case, overrides, alg
 
 
 @pytest.mark.parametrize("case", [cases.lean, cases.split], ids=["lean", "split"])
+@pytest.mark.slow
 def test_hints_change_no_bit(lean, draw, case):
     problem = draw(case(lengths=SHORT))
     [plain] = problem.call(lean)
@@ -94,6 +96,7 @@ def test_has_mla_with_a_separate_v_buffer(lean, draw, case):
     judge(lean, problem, [out])
 
 
+@pytest.mark.slow
 def test_decode_attention_reads_an_mla_cache_once(lean, draw):
     problem = draw(cases.simple(lengths=SHORT, **cases.MLA))
     keys, values = problem.arguments["k_cache"], problem.arguments["v_cache"]
@@ -104,6 +107,7 @@ def test_decode_attention_reads_an_mla_cache_once(lean, draw):
     assert [launch.arguments["FORM"].lead_is_value for launch in launches[::2]] == [True, False, False, True]
 
 
+@pytest.mark.slow
 def test_decode_attention_defaults(lean, draw):
     problem = draw(cases.simple(lengths=SHORT))
     problem.arguments = dict(problem.tensors())
@@ -114,6 +118,7 @@ def test_decode_attention_defaults(lean, draw):
 
 
 @pytest.mark.parametrize("route", ["split", "invariant"])
+@pytest.mark.slow
 def test_bits_do_not_depend_on_the_neighbours(lean, draw, device, route):
     lengths = (3000, 0, 1777, *range(200)) if device == "cuda" else (40, 0, 150)
     problem = draw(Attention(route, lengths, heads=4, kv_heads=1, splits=3, **cases.SCORE_OPTIONS))
@@ -183,6 +188,7 @@ def test_own_score_mod(lean, draw, case):
     judge(lean, problem, problem.call(lean))
 
 
+@pytest.mark.slow
 def test_compiled_call_follows_a_change_of_score_mod(lean, draw, compile_whole):
     problem = draw(cases.simple(lengths=(40,), bias_reach=11))
     compiled = compile_whole(lean.decode_attention)
@@ -191,6 +197,7 @@ def test_compiled_call_follows_a_change_of_score_mod(lean, draw, compile_whole):
         assert torch.equal(out, problem.call(lean, score_mod=score_mod)[0])
 
 
+@pytest.mark.slow
 def test_batch_size_can_be_symbolic(lean, draw, compile_whole):
     compiled = compile_whole(lean.decode_attention_fwd)
     for batch, stance in ((2, "default"), (3, "default"), (5, "fail_on_recompile")):

@@ -9,6 +9,7 @@ from dropin.problem import judge
 from . import cases
 
 
+@pytest.mark.slow
 def test_shards_merge_into_the_whole(lean, draw, path):
     """The first shard alone has the sinks. The last is empty, and so is the second request in every shard."""
     problem = draw(cases.simple(lengths=(90, 0), logit_cap=2.0, sinks=cases.FP32, out_dtype=cases.FP32))

@@ -35,6 +35,7 @@ def test_an_eager_call_is_launches_alone(lean, draw, no_tracing, name):
 
 
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.slow
 def test_the_registered_op_gives_the_same_bits(lean, draw, route):
     problem = draw(small(route, kv_heads=2, kv_dtype=cases.E4M3, has_mla=route in ("lean", "split", "grouped")))
     with Passing():
@@ -43,6 +44,7 @@ def test_the_registered_op_gives_the_same_bits(lean, draw, route):
 
 
 @pytest.mark.parametrize("route", ["lean", "split", "simple", "invariant"])
+@pytest.mark.slow
 def test_a_plan_is_right_for_a_longer_cache_and_other_scales(lean, draw, fresh_plans, monkeypatch, path, route):
     monkeypatch.setenv("DROPIN_BACKEND", "portable" if path == "portable" else "auto")
     first, second = (draw(small(route, lengths, kv_heads=2, layout="by-head")) for lengths in ((5, 2), (9, 40)))

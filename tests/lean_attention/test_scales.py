@@ -27,6 +27,7 @@ def double_scales(problem, scales):
 
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.no_grad])
+@pytest.mark.slow
 def test_parameters_are_read_at_each_call(lean, draw, device, path, no_tracing, route, grad_mode):
     problem = draw(small(route))
     scales = with_scales(problem, lambda x: torch.nn.Parameter(torch.tensor(x, device=device)))
@@ -46,6 +47,7 @@ def test_any_float_dtype_at_any_address(lean, draw, device, dtype):
 
 
 @pytest.mark.parametrize("route", ["normal", "simple"])
+@pytest.mark.slow
 def test_a_compiled_call_follows_new_values(lean, draw, device, compile_whole, route):
     problem = draw(small(route))
     devices = iter((device, "cpu"))

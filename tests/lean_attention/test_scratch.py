@@ -26,6 +26,7 @@ def references(lean, problem, **overrides):
     ]
 
 
+@pytest.mark.slow
 def test_split_k_stores_each_chunk_and_nothing_else(lean, draw, device):
     lengths, counts = (130, 0, 33, 100), (4, 2, 4, 1)
     problem = draw(cases.split(lengths=lengths, splits=4, logit_cap=2.0, sinks=cases.FP32))
@@ -49,6 +50,7 @@ def test_split_k_stores_each_chunk_and_nothing_else(lean, draw, device):
 
 
 @pytest.mark.parametrize(("case", "filling"), [(cases.split, -math.inf), (cases.lean, math.nan)], ids=["split", "lean"])
+@pytest.mark.slow
 def test_attn_lse_is_flat_and_sums_to_the_lse(lean, draw, device, path, case, filling):
     problem = draw(case(splits=3, **cases.SCORE_OPTIONS))
     # One spare head and one spare split widen the strides that attn_lse follows.
@@ -67,6 +69,7 @@ def test_attn_lse_is_flat_and_sums_to_the_lse(lean, draw, device, path, case, fi
 
 
 @pytest.mark.parametrize(("count", "clamped"), [(9, 2), (0, 1), (-3, 1)])
+@pytest.mark.slow
 def test_split_count_out_of_range_drops_no_token(lean, draw, count, clamped):
     problem = draw(cases.split(lengths=(300,), splits=2))
     counts = problem.arguments["num_kv_splits"]
@@ -91,6 +94,7 @@ def test_grouped_uses_only_max_kv_splits_of_wider_scratch(lean, draw):
 
 
 @pytest.mark.parametrize("case", [cases.lean(), cases.PARITY["lean-unaligned-d80-v48"]], ids=["d128", "v48"])
+@pytest.mark.slow
 def test_lean_stays_within_its_scratch(lean, draw, path, case):
     problem = draw(case)
     margins = []
@@ -106,6 +110,7 @@ def test_lean_stays_within_its_scratch(lean, draw, path, case):
     assert all((margin == 7).all() for margin in margins)
 
 
+@pytest.mark.slow
 def test_layers_share_dirty_scratch_and_locks(lean, draw, path):
     """The second layer has other lengths and narrower values."""
     first = draw(cases.lean(lengths=(600, 40)))

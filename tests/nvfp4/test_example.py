@@ -7,6 +7,7 @@ from dropin.project import ROOT
 
 
 @pytest.mark.parametrize("calibrated", [False, True])
+@pytest.mark.slow
 def test_quantising_a_language_model_moves_its_perplexity_a_little(nvfp4, device, calibrated):
     transformers = pytest.importorskip("transformers")
     example = runpy.run_path(str(ROOT / "examples/quantize_language_model.py"))

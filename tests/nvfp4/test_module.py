@@ -171,6 +171,7 @@ def test_stored_state_keeps_its_meaning(nvfp4, device):
     assert layer(x).tolist() == [100 + 6 * 1 + 2 * 6, 200 - 6 * 2 - 2 * 0.5]
 
 
+@pytest.mark.slow
 def test_a_layer_compiles(nvfp4, dense, compile_whole):
     linear, x = dense
     layer = nvfp4.NVFP4Linear.from_linear(linear, 600.0)

@@ -35,6 +35,7 @@ def test_every_activation_is_exact(nvfp4, device, path):
     assert torch.equal(out.float(), 6 * nvfp4.reference.e2m1_and_ufp8sf_scale_to_float(codes, scales))
 
 
+@pytest.mark.slow
 def test_alpha_comes_before_the_one_rounding(nvfp4, draw, path):
     """With scales of 1 the sums are exact in any order, so only a second rounding could change a bit."""
     problem = draw(Product(19, 130, 1024))
@@ -115,6 +116,7 @@ def test_linear_keeps_leading_dimensions(nvfp4, draw, leading):
 @pytest.mark.parametrize(
     "case", [Product(900, 300, 64), Product(900, 300, 48, small_tiles=True), Linear(900, 300, 64, alpha="each")]
 )
+@pytest.mark.slow
 def test_chunks_give_the_whole_product(nvfp4, draw, path, monkeypatch, fresh_plans, case):
     monkeypatch.setattr(nvfp4.product.op, "DECODED_ACTIVATION_BYTES", 80_000)
     monkeypatch.setattr(import_module(".product.portable.plan", nvfp4.__name__), "DECODED_WEIGHT_BYTES", 25_000)

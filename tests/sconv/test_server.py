@@ -162,6 +162,7 @@ def plain_convolution(tokens, weight, activation, dtype):
         pytest.param(torch.float16, 2, None, marks=pytest.mark.gpu),
     ],
 )
+@pytest.mark.slow
 def test_every_request_gets_its_own_convolution(sconv, device, dtype, width, activation):
     channels, requests = (2048, 60) if device == "cuda" else (24, SLOTS + 1)
     torch.manual_seed(0)

@@ -21,6 +21,7 @@ def whole(inputs, weight, bias=None, dilation=1):
 
 
 @pytest.mark.parametrize(("dilation", "in_place"), [(1, False), (2, False), (1, True)])
+@pytest.mark.slow
 def test_pieces_hand_on_their_states_and_gradients(sconv, randn, dilation, in_place):
     kept = (WIDTH - 1) * dilation
     leaves = [randn(BATCH, CHANNELS, 11), randn(CHANNELS, WIDTH), randn(CHANNELS), randn(BATCH, CHANNELS, kept)]

@@ -50,6 +50,7 @@ def prompts(device):
 
 
 @pytest.mark.filterwarnings("ignore:(?s).*No kernel mapping")
+@pytest.mark.slow
 def test_generates_the_same_tokens(plain, kernelized, prompts):
     def generate(model):
         options = {"max_new_tokens": 5, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}

@@ -7,6 +7,7 @@ import torch
 from dropin.project import ROOT
 
 
+@pytest.mark.slow
 def test_loss_falls_and_follows_the_references(vsa, device):
     train = runpy.run_path(str(ROOT / "examples/train_video_block.py"))["train"]
     run = partial(train, grid=(2, 4, 6), heads=1, steps=3, device=device)

@@ -45,6 +45,7 @@ def test_a_call_in_inference_mode_leaves_nothing_that_stops_training(vsa, draw, 
     assert torch.equal(problem.call(vsa, grid=[1, 2, 3])[0], out)
 
 
+@pytest.mark.slow
 def test_one_compiled_function_takes_new_grids(vsa, device, compile_whole):
     compiled = compile_whole(vsa.video_attention, dynamic=True, backend="aot_eager")
     for grid in ((2, 2, 5), (2, 3, 9)):
@@ -70,6 +71,7 @@ def by_the_tiled_operator(vsa, q, k, v, grid, sparsity, tile_size, gate=None):
         pytest.param(Raster((9, 14, 13), 0.75, batch=2, heads=3, gate="none"), None, marks=pytest.mark.gpu),
     ],
 )
+@pytest.mark.slow
 def test_it_has_the_bits_of_the_tiled_operator(vsa, draw, path, case, gate_dtype):
     """Although its results overwrite its tiled inputs."""
     problem = draw(case)

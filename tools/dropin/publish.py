@@ -5,14 +5,17 @@ import re
 import sys
 from dataclasses import replace
 
+import huggingface_hub
 import jinja2
 from huggingface_hub.utils import validate_repo_id
+from packaging.version import Version
 from tqdm import tqdm
 
 from .build import sources_of, variants_of
 from .project import NAMESPACE, Kernel, SourceError, source_folders
 from .upload import CARD, Release, upload
 
+_OLDEST_CLIENT = "2.3"  # earlier ones cannot commit to a kernel repository
 _AFTER_A_FAILURE = "No version is half updated. Once that is fixed (for a 401, by `hf auth login`), publish again."
 
 
@@ -21,6 +24,9 @@ def publish(namespace: str, dry_run: bool, private: bool) -> None:
         validate_repo_id(f"{namespace}/kernel")
     except ValueError:
         sys.exit(f"--namespace must be the name of a Hub user or organisation, got {namespace!r}")
+    # Only here, since other packages in the environment may hold it lower.
+    if not dry_run and Version(huggingface_hub.__version__) < Version(_OLDEST_CLIENT):
+        sys.exit(f"publishing needs huggingface_hub {_OLDEST_CLIENT} or later, found {huggingface_hub.__version__}")
     kernels = [Kernel.open(folder) for folder in source_folders()]
     new_ids = {
         old: f"{namespace}/{kernel.repo_id.rpartition('/')[2]}"

@@ -114,7 +114,7 @@ class Linear(_Weights):
         if not self.differentiated:
             return replace(problem, row_arguments=["x"])
         arguments[OUTPUT_GRADIENT] = torch.randn(*leading, self.columns, dtype=self.dtype)
-        problem.outputs |= {"dx": _tolerance(self.dtype, roundings=2), "dbias": _tolerance(self.dtype)}
+        problem.outputs |= {"dx": _tolerance(self.dtype, roundings=2), "dbias": _tolerance(self.bias or self.dtype)}
         return replace(problem, differentiated=["x", "bias"])
 
 

@@ -77,7 +77,9 @@ class Operation:
             return self._trace(call)
         if not _is_torch_function_mode_enabled():
             return self.run(call, True)
-        if not all(isinstance(mode, DeviceContext) for mode in torch.overrides._get_current_function_mode_stack()):
+        modes = torch.overrides._get_current_function_mode_stack()
+        has_subclass = any(isinstance(x, Tensor) and type(x) not in PLAIN_TENSORS for x in call)
+        if has_subclass or not all(isinstance(mode, DeviceContext) for mode in modes):
             return self._trace(call)
         # A default device means nothing to a plan, and would send each look at a tensor through Python.
         with torch._C.DisableTorchFunction():
@@ -144,7 +146,8 @@ class Operation:
 def _is_plain(value: Any) -> bool:
     """Whether a plan may depend on it: a tensor that is just its memory, or a value that cannot change."""
     if type(value) not in PLAIN_TENSORS:
-        return value is None or isinstance(value, (numbers.Number, str, torch.dtype, torch.device))
+        is_numpy_flag = type(value).__module__ == "numpy" and type(value).__name__ in ("bool", "bool_")
+        return value is None or is_numpy_flag or isinstance(value, (numbers.Number, str, torch.dtype, torch.device))
     is_strided = value.layout == torch.strided and not value.is_nested
     return is_strided and not (value.is_meta or value.is_neg()) and torch._C._has_storage(value)
 

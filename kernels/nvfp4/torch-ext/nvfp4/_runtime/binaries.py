@@ -55,7 +55,8 @@ def _constant(value: Any) -> Any:
     if isinstance(value, tuple):
         return rebuilt(value, map(_constant, value))
     if isinstance(value, JITCallable):
-        hash_callees_first(value)
+        with _preparing:
+            hash_callees_first(value)
     return int(value) if isinstance(value, Size) else value
 
 

@@ -62,7 +62,8 @@ def _add_product(scores: tensor, query: tensor, keys: shared_memory_descriptor, 
 
 @gluon.jit
 def _await_weight_buffer(barriers: tensor, item: Item) -> None:
-    wait(barriers, RELEASED, shifted(item, -2))  # these weights' last user
+    # These weights' last user. In one shift, ptxas schedules the end of each segment differently.
+    wait(barriers, RELEASED, shifted(shifted(item, -1), -1))
 
 
 @gluon.jit
