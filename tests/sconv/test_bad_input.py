@@ -157,8 +157,14 @@ def test_bad_out(sconv, draw, case, spoil, error):
         assert_refused(sconv, problem, error, rf"out\['{key}'\] .* got", out=out | {key: SPOILS[spoil](tensor)})
 
 
-def test_packing_that_would_be_ignored_is_refused(sconv, draw):
-    assert_refused(sconv, draw(DENSE), ValueError, "cu_seqlens .* seq_idx", seq_idx=None, cu_seqlens=torch.arange(3))
+@pytest.mark.parametrize("name", ["cu_seqlens", "cu_seqlens_q", "cu_seq_lens_k"])
+def test_packing_that_would_be_ignored_is_refused(sconv, draw, name):
+    assert_refused(sconv, draw(DENSE), ValueError, f"{name} .* seq_idx", seq_idx=None, **{name: torch.arange(3)})
+
+
+@pytest.mark.parametrize("name", ["output_final_states", "final_states", "out"])
+def test_a_result_that_would_not_be_given_is_refused(sconv, draw, name):
+    assert_refused(sconv, draw(DENSE), TypeError, f"{name} is not supported", **{name: torch.ones(1)})
 
 
 FLAGS = [(PREFILL, "use_residual"), (PREFILL, "is_decode"), (DECODE, "use_residual"), (ACCEPT, "do_tracking")]

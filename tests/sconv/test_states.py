@@ -72,3 +72,14 @@ def test_a_ring_in_chosen_slots(sconv, randn, device):
     torch.testing.assert_close(y[::2], expected[::2])
     assert torch.equal(state[[2, 0]], x[::2, :, [10, 11, 7, 8, 9]])
     assert not y[1].any() and not state[1::2].any()
+
+
+@pytest.mark.parametrize("has_history", [False, True])
+def test_batched_gradients_are_those_of_each_seed(sconv, randn, has_history):
+    x, weight = randn(BATCH, CHANNELS, 5).requires_grad_(), randn(CHANNELS, WIDTH).requires_grad_()
+    initial = randn(BATCH, CHANNELS, WIDTH - 1).requires_grad_() if has_history else None
+    y = sconv.causal_conv1d_fn(x, weight, None, "silu", initial_states=initial)
+    leaves, seeds = [x, weight, initial] if has_history else [x, weight], randn(2, *y.shape)
+    singly = [torch.autograd.grad(y, leaves, seed, retain_graph=True) for seed in seeds]
+    batched = torch.autograd.grad(y, leaves, seeds, is_grads_batched=True)
+    torch.testing.assert_close(batched, tuple(map(torch.stack, zip(*singly, strict=True))))

@@ -133,5 +133,5 @@ def test_transformers_other_keywords_change_nothing(sconv, device):
     transformers = pytest.importorskip("transformers", minversion="5.27.1")
     names = {*transformers.utils.TransformersKwargs.__annotations__, "use_cache", "cache_position", "attention_mask"}
     x, weight = torch.randn(1, 8, 5, device=device), torch.randn(8, 4, device=device)
-    keywords = dict.fromkeys(names, torch.arange(5)) | {"seq_idx": None, "cu_seq_lens_q": None}
+    keywords = dict.fromkeys(names, torch.arange(5)) | dict.fromkeys(("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k"))
     assert torch.equal(sconv.causal_conv1d_fn(x, weight, **keywords), sconv.causal_conv1d_fn(x, weight))

@@ -15,29 +15,44 @@ from .op import CONVOLVE
 _FOREIGN = {
     "query_start_loc": "seq_idx or cu_seq_lens_q",
     "initial_state": "initial_states",
+    "initial_conv_state": "initial_states",
     "has_initial_state": "initial_states",
+    "has_initial_states": "initial_states",
     "output_final_state": "return_final_states",
+    "output_final_states": "return_final_states",
     "return_final_state": "return_final_states",
+    "final_state": "final_states_out",
+    "final_states": "final_states_out",
+    "final_state_out": "final_states_out",
     "conv_state": "causal_conv1d_update",
     "conv_states": "causal_conv1d_update",
     "cache_indices": "causal_conv1d_update",
     "cache_seqlens": "causal_conv1d_update",
     "conv_state_indices": "causal_conv1d_update",
+    "num_accepted_tokens": "causal_conv1d_update",
+    "out": "the returned tensor",
     "residual": "an addition to the result",
     "use_residual": "an addition to the result",
 }
 
+# Attention's names for a packing. Models pass them on, which is harmless only beside a packing that is honoured.
+_OTHER_PACKINGS = frozenset(
+    ("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k", "cu_seqlens_kv", "cu_seq_lens", "cu_seq_lens_k")
+)
+
 
 def convolve_with(call: Convolve, keywords: dict[str, Any]) -> Any:
-    for name, value in keywords.items():
-        if name in _FOREIGN and value is not None and value is not False:
-            raise TypeError(f"{name} is not supported, got a {type(value).__name__}; use {_FOREIGN[name]} instead")
     labels, starts = keywords.get("seq_idx"), keywords.get("cu_seq_lens_q")
+    is_packed = labels is not None or starts is not None
+    for name, value in keywords.items():
+        if value is None or value is False:
+            continue
+        if name in _FOREIGN:
+            raise TypeError(f"{name} is not supported, got a {type(value).__name__}; use {_FOREIGN[name]} instead")
+        if not is_packed and name in _OTHER_PACKINGS:
+            raise ValueError(f"{name} cannot keep packed sequences apart without seq_idx or cu_seq_lens_q, got neither")
     history, out = keywords.get("initial_states"), keywords.get("final_states_out")
     wants_final = checked_flag("return_final_states", keywords.get("return_final_states", False))
-    is_packed = labels is not None or starts is not None
-    if not is_packed and keywords.get("cu_seqlens") is not None:
-        raise ValueError("cu_seqlens cannot keep packed sequences apart without seq_idx, got seq_idx=None")
     if is_packed and (wants_final or history is not None):
         packing = "cu_seq_lens_q" if labels is None else "seq_idx"
         states = "return_final_states" if history is None else "initial_states"

@@ -94,14 +94,21 @@ def _convolve(x: Tensor, *rest: Any) -> Tensor:
     return CONVOLVE.run(Convolve._make((x, *rest, empty_like(x))))
 
 
-torch.library.define(add_op_namespace_prefix("differentiate_dense"), f"({_INPUTS}, Tensor grad) -> Tensor[]")
+# Batched gradients cannot pass through an op that returns a list. So without a history, its gradient is empty.
+torch.library.define(
+    add_op_namespace_prefix("differentiate_dense"), f"({_INPUTS}, Tensor grad) -> (Tensor, Tensor, Tensor)"
+)
 
 
 @torch.library.register_fake(add_op_namespace_prefix("differentiate_dense"))
-def _fake_gradients(x: Tensor, weight: Tensor, bias: Any, labels: Any, history: Any, *_: object) -> list[Tensor]:
-    return empty_gradients(x, weight, history)
+def _new_gradients(x: Tensor, weight: Tensor, bias: Any, labels: Any, history: Any, *_: object) -> tuple[Tensor, ...]:
+    gradients = empty_gradients(x, weight, history)
+    return (*gradients, x.new_empty(0)) if history is None else tuple(gradients)
 
 
 @torch.library.impl(add_op_namespace_prefix("differentiate_dense"), "default")
-def _differentiate(*inputs: Any) -> list[Tensor]:
-    return _DIFFERENTIATE.run(Differentiate(*inputs, *_fake_gradients(*inputs)))
+def _differentiate(*inputs: Any) -> tuple[Tensor, ...]:
+    gradients = _new_gradients(*inputs)
+    call = Differentiate(*inputs, *gradients)
+    _DIFFERENTIATE.run(call._replace(history_grad=None) if call.history is None else call)
+    return gradients
