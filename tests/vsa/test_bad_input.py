@@ -65,6 +65,8 @@ BAD = [
     (RASTER, "sparsity", lambda _: None, TypeError, "got None"),
     (RASTER, "gate", lambda x: x[0], ValueError, r"got \[1, 10, 128\]"),
     (RASTER, "gate", lambda _: -torch.inf, ValueError, "finite, got -inf"),
+    (RASTER, "gate", lambda _: 1e39, ValueError, r"float32's range, got 1e\+39"),
+    (VIDEO, "compress_attn_weight", lambda _: -(10**400), ValueError, "float32's range, got -1000"),
     (RASTER, "gate", lambda _: "0", TypeError, "got '0'"),
     (RASTER, "sparsity", lambda _: torch.inf, ValueError, "finite, got inf"),
     (RASTER, "tile_size", lambda _: (3, 3, 3), ValueError, r"\(3, 3, 3\) must hold 64"),

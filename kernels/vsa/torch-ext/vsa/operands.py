@@ -11,6 +11,7 @@ from ._runtime import AnyTensor, check_integer, check_number, check_strided, is_
 
 BLOCKS = (64, 128, 256)
 LARGEST_HEAD_SIZE = 128
+_LARGEST_GATE = torch.finfo(torch.float32).max
 
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (*HALVES, torch.float32)
@@ -86,7 +87,10 @@ def checked_gate(name: str, gate: AnyTensor, factor: float, q: AnyTensor) -> tup
         check_strided(name, gate, q.shape, (q.dtype, torch.float32), q.device)
     elif isinstance(gate, (float, int, numbers.Real)):
         check_number(name, gate)
-        return None, float(gate)
+        number = gate if isinstance(gate, int) else float(gate)  # an integer may be too large for any float
+        if not -_LARGEST_GATE <= number <= _LARGEST_GATE:
+            raise ValueError(f"{name} must be within float32's range, got {gate}")
+        return None, float(number)
     elif gate is not None:
         raise TypeError(f"{name} must be a tensor, a real number or None, got {gate!r}")
     return gate, factor

@@ -69,11 +69,17 @@ def _new_gradient(grad: AnyTensor, sizes: AnyTensor, block: int) -> AnyTensor:
     return grad.new_empty((*grad.shape[:2], grad.shape[2] * block, grad.shape[3]))
 
 
-def _plan_means(plan: Plan, call: Pooling) -> Operand:
+def _plan_training(plan: Plan, call: Pooling) -> tuple[Operand, Operand]:
+    """The means, and the sizes as the kernels read them, which the backward pass keeps."""
     x, sizes, block = _checked(call)
     means = _new_means(x, sizes, block)
     average(plan, x, sizes, int(block), means)
-    return means
+    return means, sizes
+
+
+def _trace_training(call: Pooling) -> tuple[Tensor, Tensor]:
+    call = _checked(call)
+    return ops.block_mean.default(*call), call.sizes
 
 
 def _plan_gradient(plan: Plan, call: Pooling) -> Operand:
@@ -98,9 +104,9 @@ class BlockMean(torch.autograd.Function):
     """For eager calls, which it costs less than the registered op does."""
 
     @staticmethod
-    def forward(ctx: Any, *call: Any) -> Tensor:
-        means = MEAN(Pooling(*call))
-        _save(ctx, call, means)
+    def forward(ctx: Any, x: Tensor, sizes: Tensor, block: int) -> Tensor:
+        means, sizes = _TRAINING(Pooling(x, sizes, block))
+        _save(ctx, (x, sizes, block), means)
         return means
 
     backward: Any = staticmethod(_differentiate)
@@ -108,10 +114,11 @@ class BlockMean(torch.autograd.Function):
 
 MEAN = Operation(
     Pooling,
-    _plan_means,
+    lambda plan, call: _plan_training(plan, call)[0],
     lambda call: ops.block_mean.default(*_checked(call)),
     differentiate=lambda call: BlockMean.apply(*call),
 )
+_TRAINING = Operation(Pooling, _plan_training, _trace_training)
 _GRADIENT = Operation(Pooling, _plan_gradient, lambda call: ops.block_mean_backward.default(*call))
 
 torch.library.impl(add_op_namespace_prefix("block_mean"), "default", lambda *call: MEAN.run(Pooling(*call)))
