@@ -79,3 +79,10 @@ def test_bad_multiplier_is_named(lean, monkeypatch, text):
     monkeypatch.setenv(MULTIPLIER, text)
     with pytest.raises(ValueError, match=f"{MULTIPLIER} .* got '{text}'"):
         lean._lean_decode_launch_params(8, 4)
+
+
+def test_many_elements_are_no_flag(lean):
+    with pytest.raises(TypeError, match="is_mla must be True or False"):
+        lean.lean_capture_policy(8, 1, 8, torch.ones(2))
+    with pytest.raises(TypeError, match="is_mla must be True or False"):
+        lean.lean_decode_seqlen_gate(8, 1, 8, None, torch.ones(2))

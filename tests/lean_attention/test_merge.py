@@ -41,3 +41,22 @@ def test_an_empty_shard_of_flash_mla_changes_nothing(lean, load_kernel, device, 
     for states in ((full, empty), (empty, full)):
         out, lse = lean.merge_attention_states(*map(torch.stack, zip(*states, strict=True)))
         assert torch.equal(out, full[0]) and torch.equal(lse, full[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("tokens", [(), (2,)], ids=["rows", "tokens"])
+def test_gradients_are_those_of_the_formula(lean, device, tokens, dtype):
+    """The last two shards are empty, and so is the second request in every shard."""
+    torch.manual_seed(0)
+    outputs, lses = torch.randn(4, 2, *tokens, 3, 16, device=device), torch.randn(4, 2, 3, *tokens, device=device)
+    outputs[2:], outputs[:, 1] = torch.nan, torch.nan
+    lses[2], lses[3], lses[:2, 1] = -torch.inf, torch.inf, -torch.inf
+    leaves = outputs.to(dtype).requires_grad_(), lses.requires_grad_()
+    results = lean.merge_attention_states(*leaves)
+    seeds = [torch.randn_like(result) for result in results]
+
+    values, logs = (leaf[:2, :1].double() for leaf in leaves)
+    weights = logs.softmax(0).mT if tokens else logs.softmax(0)
+    formula = (weights[..., None] * values).sum(0), logs.logsumexp(0)
+    expected = torch.autograd.grad(formula, leaves, [seed[:1].double() for seed in seeds])
+    torch.testing.assert_close(torch.autograd.grad(results, leaves, seeds), expected)

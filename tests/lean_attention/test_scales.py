@@ -89,3 +89,11 @@ def test_a_graph_with_scales_on_the_cpu(lean, draw, path, is_pinned):
     if not is_pinned:
         problem.reference_arguments = captured
     judge(lean, problem, results)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "value"), [("k_scale", torch.nan), ("v_scale", torch.inf)])
+def test_a_scale_on_the_cpu_must_be_finite(lean, draw, name, value):
+    problem = draw(small("simple"))
+    with pytest.raises(ValueError, match=f"{name} must be finite, got {value}"):
+        problem.call(lean, **{name: torch.tensor(value, device="cpu")})

@@ -5,6 +5,8 @@ import os
 
 import torch
 
+from .._runtime import checked_flag
+
 _LEAN_BLOCK_M = 16
 
 _GRID_VARIABLE = "SGLANG_FORCE_LEAN_GRID_CU_MULT"
@@ -16,7 +18,7 @@ _SHORTEST_CONTEXT = 4096
 
 def lean_capture_policy(num_q_heads: int, kv_group_num: int, batch: int, is_mla: bool = False) -> bool:
     """Whether SGLang puts Lean into a CUDA graph, whose lengths are unknown at capture."""
-    if is_mla:
+    if checked_flag("is_mla", is_mla):
         return batch >= _SMALLEST_MLA_BATCH
     return _head_tiles(num_q_heads, kv_group_num) >= 4 and batch >= 16
 
@@ -25,6 +27,7 @@ def lean_decode_seqlen_gate(
     num_q_heads: int, kv_group_num: int, batch: int, seq_lens_sum: int | None, is_mla: bool = False
 ) -> bool:
     """Whether SGLang runs Lean in an eager step. False when the lengths are unknown to the host."""
+    is_mla = checked_flag("is_mla", is_mla)
     if batch <= 0 or seq_lens_sum is None:
         return False
     average = seq_lens_sum / batch

@@ -26,10 +26,10 @@ def _pinned(call: Any) -> Any:
     return call._replace(**pinned)
 
 
-def _build(plan: Plan, call: Call) -> None:
+def _build(plan: Plan, call: Call, k_scale_name: str = "k_scale") -> None:
     given = call.operands
-    operands = given._replace(k_factor=on_device(plan, given.k_factor), v_factor=on_device(plan, given.v_factor))
-    _PATHS.build(plan, call._replace(operands=operands))
+    k_factor, v_factor = on_device(plan, k_scale_name, given.k_factor), on_device(plan, "v_scale", given.v_factor)
+    _PATHS.build(plan, call._replace(operands=given._replace(k_factor=k_factor, v_factor=v_factor)))
 
 
 def _checked_decode(call: Decode) -> Operands:
@@ -97,7 +97,8 @@ def _plan_forward(plan: Plan, call: Forward) -> None:
     operands, is_lean, from_keys = _checked_forward(call)
     algorithm = Lean(call.lean_Mp, call.lean_Lp, call.lean_Op) if is_lean else SplitK(call.num_kv_splits, None)
     attn_logits = call.attn_logits[:, :, : int(call.max_kv_splits)]
-    _build(plan, Call(operands, from_keys, call.o, attn_logits, call.attn_lse, algorithm, lse_counts_sink=False))
+    checked = Call(operands, from_keys, call.o, attn_logits, call.attn_lse, algorithm, lse_counts_sink=False)
+    _build(plan, checked, "k_scale or sm_scale_withk")  # a registered op does not know which function called it
 
 
 def _trace_forward(call: Forward) -> None:

@@ -47,20 +47,22 @@ def check_cap(logit_cap: float, scale: float) -> None:
         raise ValueError(f"logit_cap is too small to divide a scale of {scale} by in float32, got {logit_cap}")
 
 
-def on_device(plan: Plan, scale: Operand | None) -> Operand | None:
+def on_device(plan: Plan, name: str, scale: Operand | None) -> Operand | None:
     """In a place and a dtype that the kernels can read."""
     if scale is None:
         return None
     if scale.device != plan.torch_device:
         copy = plan.empty(scale.shape, scale.dtype)
-        plan.call(_send, copy, scale)
+        plan.call(_send, name, copy, scale)
         scale = copy
     return _widened(scale)
 
 
-def _send(copy: Tensor, scale: Tensor) -> None:
+def _send(name: str, copy: Tensor, scale: Tensor) -> None:
     """A graph can read pinned memory at each replay. An eager copy could come after the host's next write to it."""
     if torch.cuda.is_current_stream_capturing() and scale.is_pinned():
         copy.copy_(scale.detach(), non_blocking=True)
     else:
-        copy.fill_(scale.item())
+        value = scale.item()
+        check_number(name, value)
+        copy.fill_(value)

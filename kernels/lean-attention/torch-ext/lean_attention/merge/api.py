@@ -16,6 +16,6 @@ def merge_attention_states(outputs: Tensor, lses: Tensor) -> tuple[Tensor, Tenso
 
     Returns:
         `(output, lse)`, shaped as one shard's, so they can be merged again. Where every shard is empty they are 0 and
-        -inf.
+        -inf. Both are differentiable in `outputs` and `lses`.
     """
     return MERGE(States(outputs, lses))

@@ -1,6 +1,6 @@
-"""The checks, outputs and registration of the merge."""
+"""The checks, outputs, registration and gradients of the merge."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -64,3 +64,24 @@ MERGE = Operation(States, _plan, _trace, growing=("outputs", "lses"))
 @torch.library.impl(add_op_namespace_prefix("merge_states"), "default")
 def _merge_states(outputs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     return MERGE.run(States(outputs, lses))
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: object) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _gradients(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor, Tensor]:
+    """In float32. Empty shards are masked, not multiplied by 0, since what belongs to them may be NaN."""
+    outputs, lses = ctx.saved_tensors
+    has_tokens = outputs.ndim == 5
+    if has_tokens:
+        lses, lse_grad = lses.mT, lse_grad.mT
+    is_empty, out_grad = lses.isinf(), out_grad.float()
+    weights = lses.masked_fill(is_empty, -torch.inf).softmax(0).masked_fill(is_empty, 0)
+    outputs_grad = (weights[..., None] * out_grad).masked_fill(is_empty[..., None], 0)
+    weights_grad = (outputs.masked_fill(is_empty[..., None], 0) * out_grad).sum(-1)
+    lses_grad = (weights * (weights_grad - (weights * weights_grad).sum(0) + lse_grad)).masked_fill(is_empty, 0)
+    return outputs_grad.to(outputs.dtype), lses_grad.mT if has_tokens else lses_grad
+
+
+torch.library.register_autograd(add_op_namespace_prefix("merge_states"), _gradients, setup_context=_save)
