@@ -3,6 +3,7 @@
 `checked` gives a call as its registered op takes it: with a float for its scale, and FP8 as uint8.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -89,8 +90,9 @@ def format_of_keys(q: AnyTensor, is_fp8: bool = False) -> Format:
     return format_for("q's last dimension", q.shape[-1], is_fp8)
 
 
-def check_value_dim(name: str, value_dim: int) -> None:
-    if value_dim != VALUE_DIM:
+def check_value_dim(name: str, value_dim: Any) -> None:
+    is_single = isinstance(value_dim, int) or math.prod(getattr(value_dim, "shape", ())) == 1
+    if not is_single or value_dim != VALUE_DIM:
         raise ValueError(f"{name} must be {VALUE_DIM}, got {value_dim!r}")
 
 
