@@ -58,7 +58,11 @@ def test_a_bad_path_is_named(dropin, arguments, line):
 
 
 @pytest.mark.parametrize(
-    "text", ["", REPORT[:-9], "[]", "{}", "\xff\xd8", REPORT.replace("1.0", "0"), REPORT.replace("peers", "other")]
+    "text",
+    [
+        *("", REPORT[:-9], "[]", "{}", "\xff\xd8"),
+        *(REPORT.replace(*edit) for edit in (("1.0", "0"), ("peers", "other"), ('"Peer": {"us": 2.0}', ""))),
+    ],
 )
 def test_a_damaged_report_is_named(dropin, tmp_path, text):
     pytest.importorskip("matplotlib")

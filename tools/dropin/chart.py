@@ -27,6 +27,8 @@ def ratios_by_kernel(report: dict[str, Any]) -> dict[str, Ratios]:
     kernels: dict[str, Ratios] = defaultdict(dict)
     for name, record in report["cases"].items():
         if "speedup" in record:
+            if not record["peers"]:
+                raise ValueError(f"{name} has a speed-up, but no peer")
             kernel, _, case = name.partition("/")
             kernels[kernel][case] = {peer: timed["us"] / record["us"] for peer, timed in record["peers"].items()}
     return kernels
