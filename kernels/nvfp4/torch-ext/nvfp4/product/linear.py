@@ -1,5 +1,6 @@
 """`linear_fp4` and `NVFP4Linear`: floating-point activations, a bias, and gradients."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -96,17 +97,26 @@ def _plan(plan: Plan, call: Linear) -> Operand:
     return out
 
 
+def _is_a_layers_own(call: Linear) -> bool:
+    """Such weights mean the same whatever strides a hook on saved tensors gives them, so they need no conversion."""
+    return call.holds_bits and call.scales.is_contiguous()
+
+
+def _op_weights(call: Linear, checked: _Weights) -> tuple[Any, ...]:
+    """The op's last arguments. Both routes save these, as checkpointing may recompute a call by the other route."""
+    if _is_a_layers_own(call):
+        return call.codes, call.scales, call.alpha, call.input_scale, True
+    codes, scales, alpha, input_scale = checked
+    return codes, scales, factor_tensor(alpha, codes.device), factor_tensor(input_scale, codes.device), False
+
+
 def _trace(call: Linear) -> Tensor:
-    codes, scales, alpha, input_scale = _checked(call)
-    factors = factor_tensor(alpha, codes.device), factor_tensor(input_scale, codes.device)
-    return ops.linear.default(call.x, call.bias, codes, scales, *factors)
+    return ops.linear.default(call.x, call.bias, *_op_weights(call, _checked(call)))
 
 
 def _save(ctx: Any, codes: Tensor, scales: Tensor, alpha: Any, input_scale: Any, holds_bits: bool) -> None:
-    """As the caller gave them, since a planned call runs no check that would convert them."""
-    if ctx.needs_input_grad[0]:
-        device, ctx.holds_bits = codes.device, holds_bits
-        ctx.save_for_backward(codes, scales, factor_tensor(alpha, device), factor_tensor(input_scale, device))
+    ctx.holds_bits = holds_bits
+    ctx.save_for_backward(codes, scales, alpha, input_scale)
 
 
 @once_differentiable
@@ -121,7 +131,7 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
             alpha = input_scale if alpha is None else alpha * input_scale
         x_gradient = grad @ ops.dequantize.default(codes, scales, alpha, _TILED, grad.dtype)
     if ctx.needs_input_grad[1]:
-        bias_gradient = grad[None].flatten(0, -2).sum(0, dtype=torch.float32)
+        bias_gradient = grad.reshape(math.prod(grad.shape[:-1]), grad.shape[-1]).sum(0, dtype=torch.float32)
     return x_gradient, bias_gradient, *[None] * (len(ctx.needs_input_grad) - 2)
 
 
@@ -129,7 +139,11 @@ class _EagerLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, call: Linear) -> Tensor:
         out = LINEAR.run(call, is_eager=True)
-        _save(ctx, call.codes, call.scales, call.alpha, call.input_scale, call.holds_bits)
+        if ctx.needs_input_grad[0]:
+            if _is_a_layers_own(call):  # the run has passed them, and checking again would double the call's time
+                _save(ctx, call.codes, call.scales, call.alpha, call.input_scale, True)
+            else:
+                _save(ctx, *_op_weights(call, _checked(call)))
         return out
 
     backward = staticmethod(_gradients)  # type: ignore[assignment]
@@ -149,25 +163,25 @@ LINEAR: Operation = Operation(
 
 torch.library.define(
     add_op_namespace_prefix("linear"),
-    "(Tensor x, Tensor? bias, Tensor codes, Tensor scales, Tensor? alpha, Tensor? input_scale) -> Tensor",
+    "(Tensor x, Tensor? bias, Tensor codes, Tensor scales, Tensor? alpha, Tensor? input_scale, bool bits) -> Tensor",
 )
 
 
 @torch.library.register_fake(add_op_namespace_prefix("linear"))
-def _fake_linear(x: Tensor, bias: Tensor | None, codes: Tensor, *others: Tensor | None) -> Tensor:
+def _fake_linear(x: Tensor, bias: Tensor | None, codes: Tensor, *others: Any) -> Tensor:
     return _output(x, codes)
 
 
 @torch.library.impl(add_op_namespace_prefix("linear"), "default")
 def _linear(
-    x: Tensor, bias: Tensor | None, codes: Tensor, scales: Tensor, alpha: Tensor | None, input_scale: Tensor | None
+    x: Tensor, bias: Tensor | None, codes: Tensor, scales: Tensor, alpha: Any, input_scale: Any, holds_bits: bool
 ) -> Tensor:
-    return LINEAR.run(Linear(x, codes, scales, alpha, bias, input_scale, False))
+    return LINEAR.run(Linear(x, codes, scales, alpha, bias, input_scale, holds_bits))
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, _, codes, scales, alpha, input_scale = inputs
-    _save(ctx, codes, scales, alpha, input_scale, False)
+    if ctx.needs_input_grad[0]:
+        _save(ctx, *inputs[2:])
 
 
 torch.library.register_autograd(add_op_namespace_prefix("linear"), _gradients, setup_context=_save_inputs)

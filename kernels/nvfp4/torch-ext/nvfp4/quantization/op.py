@@ -146,9 +146,15 @@ def _plan(plan: Plan, call: Quantize) -> list[AnyTensor]:
     return quantize(plan, call)
 
 
-def _through_op(call: Quantize) -> list[Tensor]:
+def _through_op(call: Quantize) -> Sequence[Tensor]:
     global_scale = factor_tensor(call.global_scale, call.x.device)
-    return ops.quantize.default(call.x, global_scale, call.layout, call.inverted, call.per_token)
+    outputs = ops.quantize.default(call.x, global_scale, call.layout, call.inverted, call.per_token)
+    return outputs if call.per_token else outputs[:2]
+
+
+def _three(codes: Tensor, scales: Tensor, row_scales: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """`torch.vmap` takes only an op with a fixed number of results."""
+    return codes, scales, codes.new_empty(0, dtype=torch.float32) if row_scales is None else row_scales
 
 
 def _operation(fields: type, results: Callable[[Any, Quantizer], Any]) -> Operation:
@@ -170,15 +176,15 @@ _QUANTIZE = Operation(Quantize, _plan, growing=("x", "global_scale"), settings=(
 
 torch.library.define(
     add_op_namespace_prefix("quantize"),
-    "(Tensor x, Tensor global_scale, int layout, bool inverted, bool per_token) -> Tensor[]",
+    "(Tensor x, Tensor global_scale, int layout, bool inverted, bool per_token) -> (Tensor, Tensor, Tensor)",
 )
 
 
 @torch.library.register_fake(add_op_namespace_prefix("quantize"))
-def _fake_quantize(*arguments: Any) -> list[Tensor]:
-    return _outputs(Quantize(*arguments))
+def _fake_quantize(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return _three(*_outputs(Quantize(*arguments)))
 
 
 @torch.library.impl(add_op_namespace_prefix("quantize"), "default")
-def _quantize(*arguments: Any) -> list[Tensor]:
-    return _QUANTIZE.run(Quantize(*arguments))
+def _quantize(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return _three(*_QUANTIZE.run(Quantize(*arguments)))
