@@ -179,3 +179,25 @@ def test_a_layer_compiles(nvfp4, dense, compile_whole):
     with torch.no_grad():
         for rows in (x, x.repeat(2, 2, 1)):
             assert torch.equal(compiled(rows), layer(rows))
+
+
+def test_the_input_has_two_names(nvfp4, device):
+    layer = nvfp4.NVFP4Linear.from_linear(torch.nn.Linear(32, 8, device=device))
+    x = torch.randn(2, 32, device=device).bfloat16()
+    assert torch.equal(layer(input=x), layer(x)) and torch.equal(layer(x=x), layer(x))
+    with pytest.raises(TypeError, match="x and input"):
+        layer(x, input=x)
+
+
+def test_a_float64_layer_gives_a_float32_one(nvfp4, device):
+    linear = torch.nn.Linear(32, 8, device=device)
+    expected = nvfp4.NVFP4Linear.from_linear(linear).state_dict()
+    layer = nvfp4.NVFP4Linear.from_linear(linear.double())
+    torch.testing.assert_close(layer.state_dict(), expected, rtol=0, atol=0)
+    assert layer.weight.dtype == torch.float32
+
+
+@pytest.mark.parametrize("flag", ["bias", "quantize_input"])
+def test_a_flag_of_many_elements_is_refused(nvfp4, flag):
+    with pytest.raises(TypeError, match=f"{flag} must be True or False"):
+        nvfp4.NVFP4Linear(16, 4, **{flag: torch.ones(2)})

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch._C import _is_any_autocast_enabled
 
 from . import checkpoints, reference
+from ._runtime import checked_flag
 from .layouts import BLOCK, SfLayout, scale_shape
 from .operands import FLOATS, check_depth, check_option, checked_global_scale, factor_tensor
 from .product.linear import LINEAR, Linear
@@ -16,6 +17,10 @@ from .weight import DecodedWeight
 
 # Weights below 2e-33 would otherwise take it, or its reciprocal, out of float32's range.
 _LARGEST_GLOBAL_SCALE = 2.0**120
+
+
+def _at_most_float32(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
 class NVFP4Linear(nn.Module):
@@ -46,6 +51,7 @@ class NVFP4Linear(nn.Module):
         super().__init__()
         check_depth("in_features", in_features)
         check_option("dtype", dtype, (None, *FLOATS))
+        bias, quantize_input = checked_flag("bias", bias), checked_flag("quantize_input", quantize_input)
         self.in_features, self.out_features = in_features, out_features
         self._weight_dtype = dtype or torch.get_default_dtype()
         tiles = scale_shape(out_features, in_features // BLOCK, SfLayout.layout_128x4)
@@ -93,11 +99,12 @@ class NVFP4Linear(nn.Module):
         """Quantise a layer's weights, which must be finite and on a GPU.
 
         With `input_global_scale`, usually 2688 over the largest input seen in calibration, inputs are quantised too.
+        A float64 layer gives a float32 one.
         """
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"linear must be an nn.Linear, got {type(linear).__name__}")
         check_depth("linear.weight", linear.in_features)
-        weight = linear.weight.detach().contiguous()
+        weight = _at_most_float32(linear.weight.detach()).contiguous()
         largest = weight.abs().max().float()
         global_scale = torch.where(largest > 0, checkpoints.LARGEST_VALUE / largest, 1).clamp(max=_LARGEST_GLOBAL_SCALE)
         product, input_scale = global_scale, None
@@ -106,7 +113,9 @@ class NVFP4Linear(nn.Module):
             input_scale = factor_tensor(checked, weight.device).clone()
             product = global_scale * input_scale
         alpha = (1 / product).expand(linear.out_features).contiguous()
-        bias = None if linear.bias is None else linear.bias.detach().clone().requires_grad_(linear.bias.requires_grad)
+        bias = None
+        if linear.bias is not None:
+            bias = _at_most_float32(linear.bias.detach()).clone().requires_grad_(linear.bias.requires_grad)
         if not weight.is_meta:
             if not largest.isfinite():
                 raise ValueError(f"linear.weight must be finite, but holds {largest.item()}")
@@ -151,7 +160,12 @@ class NVFP4Linear(nn.Module):
         like = torch.empty(self.out_features, self.in_features, dtype=dtype, device="meta")
         return DecodedWeight(like, codes.device, decode)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Any = None, *, input: Tensor | None = None) -> Tensor:
+        """`input` is `nn.Linear`'s name for `x`."""
+        if input is not None:
+            if x is not None:
+                raise TypeError("x and input are one argument, but both were given")
+            x = input
         if _is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         # Reading the five as attributes would take a tenth of the call's time.
