@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 
 FILES = Path(__file__).parent / "checkpoint_files"
 
@@ -21,6 +22,17 @@ def decoded(nvfp4, layer):
 
 def marker(**fields):
     return torch.tensor(list(json.dumps({"format": "nvfp4", **fields}).encode()), dtype=torch.uint8)
+
+
+def folder_of(tmp_path, tensors, settings, metadata=None):
+    save_file(tensors, tmp_path / "model.safetensors", metadata)
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": settings}), encoding="utf-8-sig")
+    return tmp_path
+
+
+def uninformative(*shape, generator):
+    """Every block holds the same codes, so the values cannot show the layout."""
+    return torch.rand(shape[0], shape[1] // 16, generator=generator).add(1).repeat_interleave(16, 1)
 
 
 def quantized(nvfp4, rows=256, depth=128, name="q", tiled=False, high_first=False, draw=torch.randn):

@@ -5,25 +5,8 @@ import math
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
-from .checkpoint_tools import decoded, marker, quantized
-
-
-@pytest.fixture
-def loads_as(nvfp4):
-    def check(weights, *arguments, **options):
-        layer = nvfp4.NVFP4Linear.from_checkpoint(*arguments, **options)
-        torch.testing.assert_close(decoded(nvfp4, layer), weights, rtol=1e-6, atol=0)
-        return layer
-
-    return check
-
-
-def folder_of(tmp_path, tensors, settings, metadata=None):
-    save_file(tensors, tmp_path / "model.safetensors", metadata)
-    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": settings}), encoding="utf-8-sig")
-    return tmp_path
+from .checkpoint_tools import folder_of, marker, quantized, uninformative
 
 
 def as_fastvideo(tensors):
@@ -32,11 +15,6 @@ def as_fastvideo(tensors):
         "q.weight_scale": tensors["q.weight_scale"].view(torch.uint8),
         "q.weight_global_scale": 1 / tensors["q.weight_scale_2"].view(1),
     }
-
-
-def uninformative(*shape, generator):
-    """Every block holds the same codes, so the values cannot show the layout."""
-    return torch.rand(shape[0], shape[1] // 16, generator=generator).add(1).repeat_interleave(16, 1)
 
 
 @pytest.mark.parametrize("tiled", [False, True])
@@ -65,22 +43,6 @@ def test_modelopts_header_without_evidence_is_refused(nvfp4, tmp_path):
     folder = folder_of(tmp_path, tensors, {}, {"quantization_config": '{"quant_algo": "NVFP4"}'})
     with pytest.raises(ValueError, match=r"q.weight_scale .* may be linear or tiled"):
         nvfp4.NVFP4Linear.from_checkpoint(folder, "q")
-
-
-def with_outlying_columns(*shape, generator):
-    return torch.randn(shape, generator=generator) * torch.randn(shape[1], generator=generator).mul(1.5).exp()
-
-
-def sparse(*shape, generator):
-    kept = torch.rand(shape[0], shape[1] // 16, generator=generator).lt(0.3).repeat_interleave(16, 1)
-    return torch.randn(shape, generator=generator) * kept
-
-
-@pytest.mark.parametrize("draw", [torch.randn, torch.rand, uninformative, with_outlying_columns, sparse])
-@pytest.mark.parametrize("shape", [(128, 64), (384, 256), (128, 4096)])
-def test_linear_scales_are_never_taken_for_tiled(nvfp4, loads_as, draw, shape):
-    tensors, weights = quantized(nvfp4, *shape, draw=draw)
-    loads_as(weights, tensors, "q")
 
 
 @pytest.mark.parametrize("weight_only", [False, True])
@@ -178,10 +140,16 @@ def test_a_tensor_is_refused_by_its_key(nvfp4, key, value, message):
         nvfp4.NVFP4Linear.from_checkpoint(quantized(nvfp4)[0] | {f"q.{key}": value}, "q")
 
 
+BAD_TARGET = {"apply": [{"targets": ["re:("], "location": "input"}]}
+
+
 @pytest.mark.parametrize(
     ("changes", "settings", "options", "message"),
     [
         ({}, {"scale_layout": "8x4"}, {}, "config's scale_layout.*got '8x4'"),
+        ({}, {"enable_swizzle_layout": "no"}, {}, "enable_swizzle_layout.*got 'no'"),
+        ({}, {"transform_config": {"config_groups": {"u": BAD_TARGET}}}, {}, r"transform_config.*'re:\('"),
+        ({}, {"shuffle_weights": True}, {"scale_layout": "linear"}, "shuffle_weights=True"),
         ({}, {"shuffle_weights": True}, {}, "shuffle_weights=True"),
         ({}, {"swap_weight_nibbles": "false"}, {}, "swap_weight_nibbles.*got 'false'"),
         ({}, {}, {"scale_layout": "tiled"}, "scale_layout must be.*got 'tiled'"),

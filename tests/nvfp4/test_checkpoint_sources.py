@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from ..harness.processes import output_of
@@ -89,6 +90,8 @@ def test_wrong_places(nvfp4, saved, tmp_path):
         load("nvidia/model", "q")
     with pytest.raises(TypeError, match=r"tensors must be a mapping, a path or a safe_open handle, got list"):
         load([file], "q")
+    with pytest.raises(TypeError, match=r'handle from safe_open\(file, "pt"\)'):
+        load(safe_open(file, "np"), "q")
     with pytest.raises(ValueError, match="no NVFP4 layer 'k'"):
         load(file, "k")
     twin = tmp_path / "twin.safetensors"

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from ..layouts import BLOCK, TILE_ROWS, SfLayout, round_up, scale_shape
 from .declarations import Declared
-from .dialects import MODELOPT, TORCHAO, Dialect
+from .dialects import COMPRESSED_TENSORS, MODELOPT, TORCHAO, Dialect
+from .evidence import dependences
 from .stored import Stored
 
 LINEAR, TILED = SfLayout.layout_linear, SfLayout.layout_128x4
 PADDING = 16  # writers pad rows to a multiple of this, and ModelOpt's `row_col` also the columns of both tensors
-_SAMPLE_BLOCKS = 2**14
-_CERTAIN = 5  # standard deviations
+_SUSPECT, _CERTAIN = 4, 5  # standard deviations
 
 
 class Scales(NamedTuple):
@@ -41,8 +41,11 @@ def in_linear_order(tiled: Tensor) -> Tensor:
 
 def arrange(codes: Stored, scales: Stored, dialect: Dialect, declared: Declared) -> tuple[Scales, bool]:
     """The scales, and whether the even element is in the high nibble."""
-    readings = _readings(codes, scales, dialect, dialect.layout if declared.layout is None else declared.layout)
-    chosen = readings[0] if len(readings) == 1 else _choose(codes, readings[0], readings[1], declared)
+    layout = dialect.layout if declared.layout is None else declared.layout
+    readings = _readings(codes, scales, dialect, layout)
+    chosen = readings[0] if len(readings) == 1 else _choose(codes, readings[0], readings[1], dialect, declared)
+    if layout is not None and not declared.layout_is_callers:
+        _refuse_contradiction(codes, chosen, _readings(codes, scales, dialect, None))
     if declared.high_nibble_first is not None:
         return chosen, declared.high_nibble_first
     if dialect is MODELOPT and chosen.layout == TILED and declared.layout is None:
@@ -78,18 +81,26 @@ def _readings(codes: Stored, scales: Stored, dialect: Dialect, layout: SfLayout 
     return list(readings.values())
 
 
-def _choose(codes: Stored, linear: Scales, tiled: Scales, declared: Declared) -> Scales:
+def _decides(evidence: float, against: float) -> bool:
+    return evidence > max(_CERTAIN, 2 * against)
+
+
+def _refuse_contradiction(codes: Stored, declared: Scales, readings: list[Scales]) -> None:
+    for other in readings:
+        if other.layout != declared.layout and _decides(*dependences(codes, (other.rows, declared.rows))):
+            raise ValueError(
+                f"{declared.stored.key} is declared to be in {declared.layout.name}, but its values are in "
+                f"{other.layout.name}. Pass scale_layout, and high_nibble_first if that is misdeclared too"
+            )
+
+
+def _choose(codes: Stored, linear: Scales, tiled: Scales, dialect: Dialect, declared: Declared) -> Scales:
     if linear.width == 0 or codes.shape[0] == 0:
         return linear
-    rows = min(codes.shape[0], round_up(max(1, _SAMPLE_BLOCKS // linear.width), TILE_ROWS))
-    blocks = min(2 * codes.shape[1] // BLOCK, _SAMPLE_BLOCKS // TILE_ROWS)
-    sample = codes.rows(0, rows, codes.shape[1])[:, : blocks * BLOCK // 2]
-    fullness = ((sample & 7) + (sample >> 4 & 7)).view(rows, blocks, BLOCK // 2).sum(2, dtype=torch.uint8)
-    as_linear, as_tiled = (reading.rows(0, rows)[:, :blocks] for reading in (linear, tiled))
-    for_linear, for_tiled = _dependence(as_linear, fullness), _dependence(as_tiled, fullness)
-    if for_tiled > max(_CERTAIN, 2 * for_linear):
+    for_linear, for_tiled = dependences(codes, (linear.rows, tiled.rows))
+    if _decides(for_tiled, for_linear):
         return tiled
-    if for_linear > max(_CERTAIN, 2 * for_tiled):
+    if _decides(for_linear, for_tiled):
         return linear
     doubt = (
         f"{linear.stored.key} ({linear.stored.dtype}) may be linear or tiled, and neither a config nor its values say "
@@ -97,20 +108,10 @@ def _choose(codes: Stored, linear: Scales, tiled: Scales, declared: Declared) ->
     )
     if declared.post_processed or declared.high_nibble_first:
         raise ValueError(doubt)
-    # ModelOpt's usual export and compressed-tensors write e4m3, always linear. FastVideo and LTX-2 write tiled bytes.
-    # Linear bytes have always loaded, so they still do.
-    if linear.stored.dtype == torch.uint8:
-        warnings.warn(f"{doubt}. Reading it as linear.", RuntimeWarning, stacklevel=1)
+    # compressed-tensors writes e4m3, always linear. FastVideo writes tiled bytes under the same names.
+    if dialect is COMPRESSED_TENSORS and linear.stored.dtype != torch.uint8:
+        return linear
+    if for_tiled > max(_SUSPECT, for_linear):
+        raise ValueError(doubt)
+    warnings.warn(f"{doubt}. Reading it as linear.", RuntimeWarning, stacklevel=1)
     return linear
-
-
-def _dependence(scales: Tensor, fullness: Tensor) -> float:
-    """How strongly the scales follow their blocks' codes, in standard deviations of what chance gives.
-
-    A block whose largest element stands out has a large scale and small codes. Paired with other blocks' codes, its
-    scale shows nothing of that. Only neighbours in a row are compared, so that the sizes of rows do not count.
-    """
-    pairs = scales.shape[1] // 2 * 2
-    steps = [(each[:, 0:pairs:2].float() - each[:, 1:pairs:2].float()).sign() for each in (scales, fullness)]
-    agreement = (steps[0] - steps[0].mean()) * (steps[1] - steps[1].mean())
-    return (agreement.sum().abs() / agreement.norm().clamp(min=1)).item()

@@ -37,11 +37,16 @@ def read_layers(
     high_nibble_first: bool | None,
     out_features: int | Sequence[int] | None,
 ) -> list[Layer]:
-    """The caller's options overrule what the checkpoint declares."""
     check_option("scale_layout", scale_layout, (None, *LAYOUT_NAMES, LINEAR, TILED))
     if isinstance(scale_layout, bool):
         raise TypeError(f"scale_layout must be a name or an SfLayout, got {scale_layout}")
-    weight_only = checked_flag("weight_only", weight_only)
+    if isinstance(scale_layout, str):
+        scale_layout = LAYOUT_NAMES[scale_layout]
+    given = Declared(
+        None if scale_layout is None else SfLayout(scale_layout),
+        None if high_nibble_first is None else checked_flag("high_nibble_first", high_nibble_first),
+        weight_only=checked_flag("weight_only", weight_only),
+    )
     sizes = out_features if isinstance(out_features, Sequence) else [out_features] * len(names)
     if len(sizes) != len(names):
         raise ValueError(f"out_features must have one size for each of {list(names)}, got {out_features}")
@@ -52,15 +57,7 @@ def read_layers(
         if size is not None:
             check_integer("out_features", size, 0)
         found = find(checkpoint, name and f"{name}.")
-        declared = read_declarations(found, name)
-        if scale_layout is not None:
-            layout = LAYOUT_NAMES[scale_layout] if isinstance(scale_layout, str) else SfLayout(scale_layout)
-            declared = declared._replace(layout=layout)
-        if high_nibble_first is not None:
-            declared = declared._replace(high_nibble_first=checked_flag("high_nibble_first", high_nibble_first))
-        layers.append(
-            _read_layer(found, name, declared._replace(weight_only=weight_only or declared.weight_only), size)
-        )
+        layers.append(_read_layer(found, name, read_declarations(found, name, given), size))
     return layers
 
 

@@ -1,7 +1,8 @@
 """Finding a layer's tensors in a mapping, behind a `safe_open` handle, or at a path."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
@@ -29,8 +30,9 @@ Checkpoint = Mapping[str, Tensor] | Handle | str | os.PathLike
 def find(checkpoint: Checkpoint, prefix: str) -> Found:
     if isinstance(checkpoint, (str, os.PathLike)):
         return find_in_files(Path(checkpoint), prefix)
+    fetch: Callable[[str], Tensor]
     if isinstance(checkpoint, Handle):
-        fetch, metadata = checkpoint.get_tensor, checkpoint.metadata() or {}
+        fetch, metadata = partial(_from_handle, checkpoint), checkpoint.metadata() or {}
     elif isinstance(checkpoint, Mapping):
         fetch, metadata = checkpoint.__getitem__, {}
     else:
@@ -40,6 +42,17 @@ def find(checkpoint: Checkpoint, prefix: str) -> Found:
     # None is how a module says that it has no bias.
     tensors = {key.removeprefix(prefix): _stored(key, value) for key, value in values.items() if value is not None}
     return Found(tensors, metadata, {})
+
+
+def _from_handle(handle: Handle, key: str) -> Tensor:
+    advice = f'tensors must be a handle from safe_open(file, "pt"), but reading {key} gave'
+    try:
+        tensor = handle.get_tensor(key)
+    except (AttributeError, TypeError) as error:  # NumPy has no e4m3
+        raise TypeError(f"{advice} {error!r}") from error
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{advice} a {type(tensor).__name__}")
+    return tensor
 
 
 def _stored(key: str, value: object) -> Stored:
