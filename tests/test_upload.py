@@ -147,4 +147,4 @@ def test_an_old_client_is_named_before_anything_is_made(hub, monkeypatch):
     monkeypatch.setattr("huggingface_hub.__version__", "1.33.0")
     with pytest.raises(SystemExit, match=r"needs huggingface_hub 2\.3 or later, found 1\.33\.0"):
         command.publish("acme", dry_run=False, private=False)
-    assert not hub.repos
+    assert not hub.requests
