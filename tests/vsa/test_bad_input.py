@@ -88,3 +88,12 @@ def test_is_refused(vsa, draw, case, name, spoil, error, message):
     with watching_launches(launches.append), pytest.raises(error, match=rf"\b{name}\b.*{message}"):
         getattr(vsa, problem.function)(**arguments)
     assert launches == []
+
+
+def test_a_second_derivative_is_refused(vsa, device):
+    x = torch.ones(1, 1, 64, 128, dtype=torch.bfloat16, device=device, requires_grad=True)
+    sizes = torch.tensor([64], dtype=torch.int32, device=device)
+    out = vsa.video_sparse_attn(x, x, x, sizes, sizes, 1)
+    [gradient] = torch.autograd.grad(out.square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        gradient.sum().backward()

@@ -7,7 +7,7 @@ from torch import Tensor
 from ..operands import checked_block, checked_triple
 from ..tiling.api import VSA_TILE_SIZE
 from ..tiling.grid import checked_tile
-from .op import VIDEO, Video
+from .op import Video, attend
 from .raster import RASTER, Raster, count_selected
 
 
@@ -36,7 +36,9 @@ def video_sparse_attn(
         `sparse + coarse * gate`, rounded once. It is shaped like q, and has the gate's dtype if that is a tensor.
     """
     block = checked_block(block_size)
-    return VIDEO(Video(q, k, v, compress_attn_weight, variable_block_sizes, q_variable_block_sizes, topk, block, False))
+    return attend(
+        Video(q, k, v, compress_attn_weight, variable_block_sizes, q_variable_block_sizes, topk, block, False)
+    )
 
 
 def video_sparse_attn_bshd(
@@ -51,7 +53,7 @@ def video_sparse_attn_bshd(
 ) -> Tensor:
     """`video_sparse_attn` for [batch, length, heads, d], which the gate and the result are too."""
     block = checked_block(block_size)
-    return VIDEO(Video(q, k, v, compress_attn_weight, variable_block_sizes, q_variable_block_sizes, topk, block, True))
+    return attend(Video(q, k, v, compress_attn_weight, variable_block_sizes, q_variable_block_sizes, topk, block, True))
 
 
 def video_attention(

@@ -30,12 +30,15 @@ def attend_coarsely(plan: Plan, inputs: Inputs, q_sizes: Operand, coarse: Coarse
     for x, sizes, means in zip(inputs[:3], (q_sizes, inputs.sizes, inputs.sizes), coarse, strict=False):
         average(plan, x, sizes, inputs.block, means)
     scores, indices = coarse.weights, inputs.selection.indices
-    # Rounded twice, as FastVideo's are. Scaling inside the matmul would select other blocks near ties.
-    plan.call(torch.bmm, coarse.q, coarse.k.mT, out=scores)
-    plan.call(Tensor.div_, scores, coarse.q.shape[2] ** 0.5)
+    plan.call(_score, coarse.q, coarse.k, coarse.q.shape[2] ** 0.5, scores)
     select_top(plan, scores.view(*indices.shape[:2], *scores.shape[1:]), indices)
     plan.call(torch._softmax, scores, 2, False, out=coarse.weights)
     plan.call(torch.bmm, coarse.weights, coarse.v, out=coarse.out)
+
+
+def _score(q: Tensor, k: Tensor, root: float, scores: Tensor) -> None:
+    """Rounded twice, as FastVideo's are. Scaling inside the matmul would select other blocks near ties."""
+    torch.bmm(q, k.mT, out=scores).div_(root)
 
 
 def slot_gradients(

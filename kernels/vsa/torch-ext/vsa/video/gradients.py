@@ -53,8 +53,9 @@ class _SparseBackward(NamedTuple):
     bshd: bool
 
 
-@once_differentiable
 def differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if torch.is_grad_enabled():  # only with `create_graph`; other passes skip the wrapper, which takes microseconds
+        return once_differentiable(differentiate)(ctx, grad)
     if grad is None:
         return for_each_input(ctx, ())
     q, k, v, gate, sizes, q_sizes, sparse, lse, indices, *coarse = ctx.saved_tensors

@@ -73,18 +73,30 @@ class VideoSparseAttention(torch.autograd.Function):
     """For eager calls. It costs less than the registered op, whose outputs must include all that is kept."""
 
     @staticmethod
-    def forward(ctx: Any, *call: Any) -> Tensor:
-        out, *kept, checked = _TRAINING(Video(*call))
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, gate: Any, call: Video) -> Tensor:
+        """Autograd looks at each argument, so only those with gradients stand outside the call."""
+        out, *kept, checked = _TRAINING.run(call, is_eager=True)
         keep(ctx, checked, _TENSORS, kept)
         return out
 
     backward: Any = staticmethod(differentiate)
 
 
-VIDEO = Operation(
-    Video, partial(_plan, trains=False), _trace, differentiate=lambda call: VideoSparseAttention.apply(*call)
+# `Function.apply` adds only what `torch.func` needs, and an operation gives such calls to the registered op.
+_apply = super(torch.autograd.Function, VideoSparseAttention).apply  # type: ignore[misc]
+
+VIDEO = Operation(Video, partial(_plan, trains=False), _trace, differentiate=lambda call: _apply(*call[:4], call))
+_TRAINING = Operation(
+    Video, partial(_plan, trains=True), _trace_training, differentiate=lambda call: (_apply(*call[:4], call),)
 )
-_TRAINING = Operation(Video, partial(_plan, trains=True), _trace_training)
+
+
+def attend(call: Video) -> Tensor:
+    """A plan for training recognises the usual call that needs gradients sooner than `VIDEO`, with no plan, could."""
+    if torch.is_grad_enabled() and getattr(call.q, "requires_grad", False):
+        return _TRAINING(call)[0]
+    return VIDEO(call)
+
 
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? gate, Tensor sizes, Tensor q_sizes, SymInt topk, int block, bool bshd,"
