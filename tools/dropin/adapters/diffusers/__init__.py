@@ -1,0 +1,1 @@
+"""diffusers' models on these kernels."""
