@@ -2,6 +2,7 @@
 
 import logging
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .adapters.changes import Changes, summarise
@@ -15,8 +16,8 @@ LOG = logging.getLogger("dropin")
 _RECORD = "_dropin_changes"
 # Framework -> its adapters, each a module with `apply(model, changes, **options)`, and the options that it takes.
 _ADAPTERS: dict[str, dict[str, tuple[str, ...]]] = {
-    "transformers": {},
-    "diffusers": {},
+    "transformers": {"attention": (), "latent": (), "convolution": ()},
+    "diffusers": {"wan": ("sparsity", "gates")},
 }
 
 
@@ -77,6 +78,7 @@ def _adapters_for(model: "Module") -> dict[str, tuple[str, ...]]:
         for framework, adapters in _ADAPTERS.items()
         if framework in packages
         for name, taken in adapters.items()
+        if find_spec(f"{__package__}.adapters.{framework}.{name}")
     }
 
 
