@@ -82,6 +82,34 @@ def test_it_has_the_bits_of_the_tiled_operator(vsa, draw, path, case, gate_dtype
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        Raster((1, 1, 3), 0.5, heads=2, dim=16),
+        pytest.param(Raster((9, 14, 13), 0.75, batch=2, heads=3, gate="none"), marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.slow
+def test_bshd_has_the_same_bits_in_its_own_order(vsa, draw, path, case):
+    def transposed(module, q, k, v, gate=None, **options):
+        q, k, v, gate = (x if x is None else x.transpose(1, 2).contiguous() for x in (q, k, v, gate))
+        out = module.video_attention_bshd(q, k, v, gate=gate, **options)
+        assert out.shape == q.shape and (module is vsa.reference or out.is_contiguous())
+        return out.transpose(1, 2)
+
+    problem = draw(case)
+    with taking(path), poisoned_allocations():
+        results, expected = problem.call_function(partial(transposed, vsa)), problem.call(vsa)
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+    torch.testing.assert_close(problem.call_function(partial(transposed, vsa.reference)), problem.call(vsa.reference))
+
+
+def test_bshd_counts_tokens_along_its_second_dimension(vsa, device):
+    x = tokens_of((1, 2, 5), device)
+    with pytest.raises(ValueError, match=r"q must have the 10 tokens of grid \(1, 2, 5\), got 1"):
+        vsa.video_attention_bshd(x, x, x, (1, 2, 5), 0.5)
+
+
 def test_kernelize_swaps_in_the_layer(vsa, device, draw, pytestconfig):
     @use_kernel_forward_from_hub("VideoAttention")
     class DenseAttention(torch.nn.Module):

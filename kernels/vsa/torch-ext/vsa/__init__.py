@@ -23,7 +23,7 @@ from .tiling.api import (
     get_reverse_tile_partition_indices,
     get_tile_partition_indices,
 )
-from .video.api import video_attention, video_sparse_attn, video_sparse_attn_bshd
+from .video.api import video_attention, video_attention_bshd, video_sparse_attn, video_sparse_attn_bshd
 
 __all__ = [
     "VSA_TILE_SIZE",
@@ -48,6 +48,7 @@ __all__ = [
     "layers",
     "reference",
     "video_attention",
+    "video_attention_bshd",
     "video_sparse_attn",
     "video_sparse_attn_bshd",
     "warm_up",

@@ -188,5 +188,17 @@ def video_attention(
     return out[:, :, slots[tokens.argsort()]]
 
 
+def video_attention_bshd(
+    q: Tensor, k: Tensor, v: Tensor, grid: Sequence[int], sparsity: float, gate: Tensor | float | None = None,
+    tile_size: Sequence[int] = (4, 4, 4),
+    *, precision: torch.dtype = torch.float64, selection_precision: torch.dtype | None = None,
+) -> Tensor:  # fmt: skip
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    gate = gate.transpose(1, 2) if isinstance(gate, Tensor) else gate
+    return video_attention(
+        q, k, v, grid, sparsity, gate, tile_size, precision=precision, selection_precision=selection_precision
+    ).transpose(1, 2)
+
+
 def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)

@@ -78,4 +78,18 @@ def video_attention(
         The output in raster order. It is shaped like q, and has the gate's dtype if that is a tensor.
     """
     grid, tile = checked_triple("grid", grid), checked_tile(tile_size)
-    return RASTER(Raster(q, k, v, gate, *grid, *tile, count_selected(sparsity, grid, tile)))
+    return RASTER(Raster(q, k, v, gate, *grid, *tile, False, count_selected(sparsity, grid, tile)))
+
+
+def video_attention_bshd(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    grid: Sequence[int],
+    sparsity: float,
+    gate: Tensor | float | None = None,
+    tile_size: Sequence[int] = VSA_TILE_SIZE,
+) -> Tensor:
+    """`video_attention` for [batch, T * H * W, heads, d], which the gate and the result are too."""
+    grid, tile = checked_triple("grid", grid), checked_tile(tile_size)
+    return RASTER(Raster(q, k, v, gate, *grid, *tile, True, count_selected(sparsity, grid, tile)))

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._ops import add_op_namespace_prefix, ops
 from .._runtime import AnyTensor, Operation, Plan, check_number
 from ..operands import Blocks, check_qkv, checked_gate
+from ..rows import as_bhsd
 from ..selection.op import Selection
 from ..sparse.steps import Inputs
 from ..tiling.grid import Tiling, Triple, count_tiles
@@ -32,6 +33,7 @@ class Raster(NamedTuple):
     tile_frames: int
     tile_height: int
     tile_width: int
+    bshd: bool
     topk: int
     factor: float = 1.0  # a gate that was a number, once the call is checked
 
@@ -48,16 +50,18 @@ def count_selected(sparsity: float, grid: Triple, tile: Triple) -> int:
 
 def _checked(call: Raster) -> Raster:
     grid, edges = (call.frames, call.height, call.width), (call.tile_frames, call.tile_height, call.tile_width)
-    check_qkv(call.q, call.k, call.v, ("batch", "heads", "length", "d"))
+    dimensions = ("batch", "length", "heads", "d") if call.bshd else ("batch", "heads", "length", "d")
+    check_qkv(call.q, call.k, call.v, dimensions)
     for name, tokens in (("q", call.q), ("k", call.k)):
-        if tokens.shape[2] != math.prod(grid):
-            raise ValueError(f"{name} must have the {math.prod(grid)} tokens of grid {grid}, got {tokens.shape[2]}")
+        length = tokens.shape[1 if call.bshd else 2]
+        if length != math.prod(grid):
+            raise ValueError(f"{name} must have the {math.prod(grid)} tokens of grid {grid}, got {length}")
     gate, factor = checked_gate("gate", call.gate, call.factor, call.q)
-    return Raster(call.q, call.k, call.v, gate, *grid, *edges, call.topk, factor)
+    return Raster(call.q, call.k, call.v, gate, *grid, *edges, call.bshd, call.topk, factor)
 
 
 def _new_kept(call: Raster, tiling: Tiling, trains: bool) -> Kept:
-    blocks = Blocks(1, call.q.shape[0] * call.q.shape[1], tiling.tiles, tiling.tiles)
+    blocks = Blocks(1, call.q.shape[0] * call.q.shape[2 if call.bshd else 1], tiling.tiles, tiling.tiles)
     return new_kept(call.q, blocks, tiling.block, call.topk, trains)
 
 
@@ -69,7 +73,7 @@ def _plan(plan: Plan, call: Raster, trains: bool) -> Any:
 
     def tiled(x: AnyTensor) -> AnyTensor:
         tiles = x.new_empty((*kept.lse.shape, x.shape[3]))
-        tile(plan, tiling, x, tiles)
+        tile(plan, tiling, as_bhsd(x, call.bshd), tiles)
         return tiles
 
     q, k, v = map(tiled, call[:3])
@@ -77,7 +81,7 @@ def _plan(plan: Plan, call: Raster, trains: bool) -> Any:
     mixed = q if gate is None else gate  # which has the output's dtype, and is not needed again
     inputs = Inputs(q, k, v, Selection(kept.indices, None), sizes, tiling.block)
     attend_both_branches(plan, inputs, sizes, gate, call.factor, mixed, kept)
-    untile(plan, tiling, out, mixed)
+    untile(plan, tiling, as_bhsd(out, call.bshd), mixed)
     return (out, *kept, call) if trains else out
 
 
@@ -106,7 +110,7 @@ class VideoAttention(torch.autograd.Function):
 RASTER = Operation(Raster, partial(_plan, trains=False), _trace, differentiate=lambda call: VideoAttention.apply(*call))
 _TRAINING = Operation(Raster, partial(_plan, trains=True), _trace_training)
 
-_CALL = f"Tensor q, Tensor k, Tensor v, Tensor? gate, {TILING_SCHEMA}, SymInt topk, float factor"
+_CALL = f"Tensor q, Tensor k, Tensor v, Tensor? gate, {TILING_SCHEMA}, bool bshd, SymInt topk, float factor"
 torch.library.define(add_op_namespace_prefix("raster"), f"({_CALL}) -> Tensor")
 torch.library.impl(add_op_namespace_prefix("raster"), "default", lambda *call: RASTER.run(Raster(*call)))
 torch.library.register_fake(add_op_namespace_prefix("raster"), new_output)

@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from .._ops import add_op_namespace_prefix, ops
 from .._runtime import AnyTensor, Operand, Operation, Plan, cdiv
+from ..rows import as_bhsd
 from ..scratch import bytes_of, overlaid
 from ..selection.op import Selection
 from ..sparse.prepare import Prepared
@@ -49,8 +50,12 @@ class _Backward(NamedTuple):
     tile_frames: int
     tile_height: int
     tile_width: int
+    bshd: bool
     factor: float
     wants_gate: bool
+
+
+_IN_RASTER_ORDER = ("q", "k", "v", "gate", "grad")
 
 
 class _Scratch(NamedTuple):
@@ -74,15 +79,15 @@ def tiling_of(call: Any) -> Tiling:
 def differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if grad is None:
         return for_each_input(ctx, ())
-    *extents, _topk, factor = ctx.options
-    call = _Backward._make((*ctx.saved_tensors, grad, *extents, factor, ctx.needs_input_grad[3]))
+    *layout, _topk, factor = ctx.options
+    call = _Backward._make((*ctx.saved_tensors, grad, *layout, factor, ctx.needs_input_grad[3]))
     return for_each_input(ctx, _BACKWARD(call))
 
 
 torch.library.define(
     add_op_namespace_prefix("raster_backward"),
-    f"(Tensor q, Tensor k, Tensor v, Tensor? gate, {KEPT_SCHEMA}, Tensor grad, {TILING_SCHEMA}, float factor,"
-    " bool wants_gate) -> Tensor[]",
+    f"(Tensor q, Tensor k, Tensor v, Tensor? gate, {KEPT_SCHEMA}, Tensor grad, {TILING_SCHEMA}, bool bshd,"
+    " float factor, bool wants_gate) -> Tensor[]",
 )
 
 
@@ -94,11 +99,13 @@ def _new_gradients(*call: Any) -> list[AnyTensor]:
 def _plan(plan: Plan, call: _Backward) -> list[Operand]:
     tiling, gradients, heads = tiling_of(call), _new_gradients(*call), call.sparse.shape[1]
     if heads:
+        call = call._replace(**{name: as_bhsd(getattr(call, name), call.bshd) for name in _IN_RASTER_ORDER})
+        by_head = [as_bhsd(gradient, call.bshd) for gradient in gradients]
         sizes = tile_sizes(plan, tiling)
         group, most_plan_bytes = _choose_group(call, tiling)
         scratch = _new_scratch(plan, call, _kept_of(call, 0, group), sizes, most_plan_bytes)
         for first in range(0, heads, group):
-            _differentiate_group(plan, call, first, _kept_of(call, first, group), sizes, scratch, gradients)
+            _differentiate_group(plan, call, first, _kept_of(call, first, group), sizes, scratch, by_head)
     return gradients
 
 
