@@ -1,6 +1,7 @@
 """`dropin.patch`: a framework's model on these kernels."""
 
 import logging
+from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -28,7 +29,8 @@ def patch(model: Model, *, sparsity: float | None = None, gates: Any = None) -> 
 
     Args:
         sparsity: for Wan, the share of the key tiles that a query skips. Nothing else changes what a model computes.
-        gates: for Wan, the checkpoint that holds `to_gate_compress`, if not the one that the model came from.
+        gates: for Wan, the checkpoint or state dict that holds `to_gate_compress`, if not the one that the model came
+            from; `{}` for none. A model that is patched again keeps the gates that it has.
 
     Raises:
         ValueError: if nothing can be replaced, or an option would have no effect. The model is then as it was.
@@ -37,14 +39,15 @@ def patch(model: Model, *, sparsity: float | None = None, gates: Any = None) -> 
     adapters = _adapters_for(model)
     for name, value in options.items():
         if not any(name in taken for taken in adapters.values()):
-            raise ValueError(f"{name} applies only to diffusers' Wan, got {name}={value!r} for {type(model).__name__}")
-    earlier = vars(model).get(_RECORD)
-    unpatch(model)
+            shown = f"a {type(value).__name__}" if isinstance(value, Mapping) else f"{name}={value!r}"
+            raise ValueError(f"{name} applies only to diffusers' Wan, got {shown} for {type(model).__name__}")
+    earlier = _undo_all(model)
+    kept = {key: value for _, undone, _ in earlier for key, value in undone.kept.items()}
     try:
-        changes = _apply(model, adapters, options)
+        changes = _apply(model, options, kept)
     except BaseException:
-        if earlier:
-            _apply(model, adapters, earlier[1])
+        for module, undone, its_options in reversed(earlier):
+            _apply(module, its_options, undone.kept)
         raise
     for line in summarise(changes.replaced):
         LOG.info("dropin replaced %s", line)
@@ -55,10 +58,18 @@ def patch(model: Model, *, sparsity: float | None = None, gates: Any = None) -> 
 
 def unpatch(model: Model) -> Model:
     """Undo `patch` on a model and on its parts, and return it."""
-    for module in list(_modules_of(model)):
+    _undo_all(model)
+    return model
+
+
+def _undo_all(model: "Module") -> list[tuple["Module", Changes, dict[str, Any]]]:
+    """Parts go first. Patching a model undoes the patches of its parts, so any that they have are newer than its."""
+    records = []
+    for module in reversed(list(_modules_of(model))):
         if record := vars(module).pop(_RECORD, None):
             record[0].undo()
-    return model
+            records.append((module, *record))
+    return records
 
 
 def _modules_of(model: Any) -> Any:
@@ -82,10 +93,10 @@ def _adapters_for(model: "Module") -> dict[str, tuple[str, ...]]:
     }
 
 
-def _apply(model: "Module", adapters: dict[str, tuple[str, ...]], options: dict[str, Any]) -> Changes:
-    changes = Changes()
+def _apply(model: "Module", options: dict[str, Any], kept: dict[Any, Any]) -> Changes:
+    changes = Changes(kept=dict(kept))
     try:
-        for path, taken in adapters.items():
+        for path, taken in _adapters_for(model).items():
             import_module(path).apply(model, changes, **{name: options[name] for name in taken if name in options})
         if not changes.replaced:
             reasons = "; ".join(summarise(changes.left)) or "it has no layer that these kernels serve"
@@ -93,5 +104,6 @@ def _apply(model: "Module", adapters: dict[str, tuple[str, ...]], options: dict[
     except BaseException:
         changes.undo()
         raise
-    vars(model)[_RECORD] = (changes, options)
+    # The gates are layers of the model by now, which `changes` hands on. Their source may be large, or gone.
+    vars(model)[_RECORD] = (changes, {name: value for name, value in options.items() if name != "gates"})
     return changes

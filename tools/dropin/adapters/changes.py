@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,14 +16,16 @@ class Changes:
     replaced: list[tuple[str, str]] = field(default_factory=list)
     left: list[tuple[str, str]] = field(default_factory=list)
     undos: list[Callable[[], object]] = field(default_factory=list)
+    # What an adapter hands on when the model is patched again, such as weights that it added, by the module they serve.
+    kept: dict[Any, Any] = field(default_factory=dict)
 
     def set(self, owner: object, name: str, value: Any) -> None:
-        """Set an attribute of an instance, which may shadow its class's or be one of its submodules."""
-        is_own = name in vars(owner) or name in vars(owner).get("_modules", ())
-        self.undos.append(
-            partial(setattr, owner, name, getattr(owner, name)) if is_own else partial(delattr, owner, name)
-        )
+        """Set an attribute of an instance: its own, a submodule, parameter, buffer or property, or over its class's."""
+        stores = [vars(owner), *(vars(owner).get(store, ()) for store in ("_modules", "_parameters", "_buffers"))]
+        is_own = any(name in store for store in stores) or isinstance(getattr(type(owner), name, None), property)
+        undo = partial(setattr, owner, name, getattr(owner, name)) if is_own else partial(_remove, owner, name)
         setattr(owner, name, value)
+        self.undos.append(undo)
 
     def replace(self, module_name: str, how: str) -> None:
         self.replaced.append((module_name, how))
@@ -33,6 +36,11 @@ class Changes:
     def undo(self) -> None:
         while self.undos:
             self.undos.pop()()
+
+
+def _remove(owner: object, name: str) -> None:
+    with suppress(AttributeError):  # `kernelize`, for one, may have removed it since
+        delattr(owner, name)
 
 
 def summarise(entries: list[tuple[str, str]]) -> Iterator[str]:
