@@ -10,6 +10,7 @@ from functools import partial
 import torch
 
 from dropin.suites.lean_attention.cases import Attention, Merge
+from dropin.suites.lean_attention.model_caches import Dense, Paged
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2, E4M3FNUZ = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz
@@ -23,6 +24,8 @@ FP8_PAIRS = {
 }
 SCORE_OPTIONS = {"logit_cap": 2.0, "sinks": FP32, "temperature_len": 16}
 MLA = {"heads": 16, "kv_heads": 1, "head_size": 576, "value_size": 512, "layout": "mla"}
+
+CAP_AND_SINKS = {"cap": 2.0, "has_sinks": True}
 
 FEW = (300, 0, 17)
 lean = partial(Attention, "lean", lengths=FEW, programs=5)
@@ -69,6 +72,14 @@ PARITY = {
     "simple-mla": simple(lengths=(70, 0), **MLA),
     "invariant": Attention("invariant", (70, 0), heads=4, kv_heads=1),
     "invariant-score-options": Attention("invariant", (70, 0), heads=4, kv_heads=1, **SCORE_OPTIONS),
+    "dense": Dense(1, 300, head_size=64),
+    "dense-padded-queries": Dense(2, 150, "padded", "sliced", queries=2, heads=2, kv_heads=1),
+    "dense-least-cap-sinks": Dense(2, 70, "least", heads=4, **CAP_AND_SINKS),
+    "dense-by-head-d80-v48": Dense(
+        2, 9, "by-head", "by-token", queries=2, heads=2, kv_heads=1, head_size=80, value_size=48
+    ),
+    "paged": Paged((150, -1, 0), heads=2, kv_heads=1),
+    "paged-window-cap-sinks": Paged((31,), queries=2, heads=4, window=(9, -1), by_head=True, **CAP_AND_SINKS),
     "merge": Merge(3, 2, 4, 128),
     "merge-tokens": Merge(3, 2, 4, 128, tokens=3),
     "merge-one-shard": Merge(1, 2, 4, 128),
@@ -133,12 +144,32 @@ _UPSTREAM = {
     )
 }
 
-GPU_PARITY = _SCHEDULES | _LIMITS | _UPSTREAM
+_MASKS = (None, "padded", "least", "scattered", "shared", "by-head")
+_PAGED = (0, 5000, -1, 15, 16, 17, 1023, 1024, 20000, -1)
+_MODEL_CACHES = {
+    **{f"dense-{mask}-d{d}": Dense(3, 5003, mask, queries=3, head_size=d) for mask in _MASKS for d in (64, 128)},
+    **{f"dense-d{d}": Dense(2, 1500, "padded", head_size=d) for d in (80, 96, 256)},
+    **{f"dense-{n}-tokens": Dense(5, n, "scattered") for n in (0, 1, 127, 128, 129, 513)},
+    "dense-llama-32k": Dense(1, 32769, heads=32, kv_heads=8, head_size=64),
+    "dense-h16-fp16": Dense(2, 3000, "least", "sliced", heads=32, dtype=FP16, **CAP_AND_SINKS),
+    "dense-mha-many": Dense(70, 300, "padded", "by-token", queries=16, heads=4, kv_heads=4, head_size=64),
+    "dense-d192-v128": Dense(2, 1500, "least", head_size=192, value_size=128),
+    "dense-fp32-d256": Dense(2, 1500, "least", head_size=256, dtype=FP32),
+    **{f"paged-page{size}": Paged(_PAGED, page_size=size) for size in (1, 24, 256)},
+    "paged-queries-d64": Paged(_PAGED, queries=5, head_size=64, **CAP_AND_SINKS),
+    "paged-both-sides": Paged(_PAGED, queries=5, causal=False, window=(1500, 2), by_head=True),
+    "paged-read-only-d192-v80": Paged(_PAGED, appends=False, queries=2, head_size=192, value_size=80),
+    "paged-many": Paged(tuple(n * 37 % 90 - 1 for n in range(700)), queries=2),
+}
+
+GPU_PARITY = _SCHEDULES | _LIMITS | _UPSTREAM | _MODEL_CACHES
 
 REPLAYED = ["lean-varying", "split-varying", "simple-varying-e4m3", "invariant-varying", "merge-many"]
 REPLAYED += ["lean-varying-tensor-scales", "grouped-varying-tensor-scales"]
+REPLAYED += ["dense-padded-d64", "paged-queries-d64"]
 
 TRACED = ["lean-tensor-scales", "split-bias-after-score-options", "simple-mla", "merge", "merge-tokens"]
+TRACED += ["dense-least-cap-sinks", "paged-window-cap-sinks"]
 
 _PROBE = {"lengths": (70, 3, 17), "heads": 6, "kv_heads": 3}
 PROBED = {
@@ -147,12 +178,14 @@ PROBED = {
     "probe-grouped": Attention("grouped", (70,), heads=4),
     "probe-normal": Attention("normal", (70,), heads=2),
     "probe-simple": simple(**_PROBE, kv_dtype=E4M3),
+    "probe-dense": Dense(3, 5, "padded", heads=4, has_sinks=True),
+    "probe-paged": Paged((17, 3), heads=4, has_sinks=True),
     "probe-merge": Merge(3, 3, 4, 128),
 }
 
 UNPROBED = dict.fromkeys(
     ("_lean_decode_launch_params", "lean_capture_policy", "lean_decode_seqlen_gate"), "takes no tensor"
-)
+) | dict.fromkeys(("flash_attn_forward", "dense_decode_declines"), "takes what torch takes; see test_interface.py")
 CONTIGUOUS_ONLY = ()
 
 # These cases' scratch has room to spare. test_bad_input.py gives them too little.
@@ -160,6 +193,8 @@ _SPARE = "kv_indices:0 num_kv_splits:0 attn_logits:0 attn_lse:0 attn_lse:1 attn_
 ACCEPTED = {
     **{f"decode_attention_fwd{route}": _SPARE for route in ("", "_grouped", "_normal")},
     "decode_attention": "q:0 v_cache:2 kv_indices:0",
+    "decode_attention_dense": "v_cache:3",
+    "flash_attn_with_kvcache": "block_table:1",
     "merge_attention_states": "outputs:3",
 }
 
@@ -168,6 +203,8 @@ BATCHED = {
     "split": lambda batch: split(lengths=(2,) * batch),
     "simple": lambda batch: simple(lengths=(2,) * batch),
     "invariant": lambda batch: Attention("invariant", (2,) * batch),
+    "dense": lambda batch: Dense(batch, 2, "padded"),
+    "paged": lambda batch: Paged((2,) * batch, page_size=4),
     "merge": lambda batch: Merge(2, batch, 4, 128),
 }
 
@@ -184,6 +221,8 @@ GROWING = {
     "lean-bias": lambda length: growing("lean", bias_reach=length)(length),
     "invariant-bias": lambda length: growing("invariant", bias_reach=length)(length),
     "lean-scales": lambda length: lean(lengths=(3,), scale=1 / length),
+    "dense": lambda length: Dense(1, length, heads=4, head_size=64),
+    "dense-padded": lambda length: Dense(2, length, "padded", heads=4, head_size=64),
     "merge-tokens-batch": lambda length: Merge(2, length - 999, 4, 64, tokens=2),
     "merge-batch": lambda length: Merge(2, length - 999, 4, 64),
 }
@@ -198,6 +237,7 @@ def compiled_calls(kernel, path):
     else:
         cases += [Attention("invariant", FEW, bias_reach=8, **MLA), Merge(2, 2, 4, 128)]
         cases += [Merge(2, 2, 4, 128, tokens=3)]
+    cases += [Dense(2, 70, "least", queries=2, head_size=64), Paged(FEW)]
     return [case.build(kernel) for case in cases]
 
 

@@ -71,6 +71,57 @@ def decode_attention(
     return (out, lse) if return_lse else out
 
 
+def decode_attention_dense(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    mask: Tensor | None = None,
+    *,
+    sm_scale: float | None = None,
+    logit_cap: float = 0.0,
+    sinks: Tensor | None = None,
+    precision: torch.dtype = torch.float64,
+) -> Tensor:
+    return _attend_dense(q, k_cache, v_cache, mask, sm_scale, logit_cap, sinks, precision)[0]
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    *,
+    cache_seqlens: Tensor,
+    block_table: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    s_aux: Tensor | None = None,
+    return_softmax_lse: bool = False,
+    precision: torch.dtype = torch.float64,
+) -> Tensor | tuple[Tensor, Tensor]:
+    batch, queries, heads, _ = q.shape
+    page_size, left, right = k_cache.shape[1], window_size[0], 0 if causal else window_size[1]
+    out = q.new_zeros((batch, queries, heads, v_cache.shape[3]), dtype=precision)
+    lse = q.new_zeros((batch, heads, queries), dtype=precision)
+    for sequence, cached in enumerate(cache_seqlens.tolist()):
+        length = 0 if cached < 0 else cached + (0 if k is None else k.shape[1])
+        tokens = torch.arange(length, device=q.device)
+        pages, offsets = block_table[sequence, tokens // page_size].long(), tokens % page_size
+        if k is not None and v is not None and length:
+            k_cache[pages[cached:], offsets[cached:]] = k[sequence]
+            v_cache[pages[cached:], offsets[cached:]] = v[sequence]
+        ahead = tokens - torch.arange(length - queries, length, device=q.device)[:, None]
+        seen = ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
+        tensors = (x.transpose(0, 1)[None] for x in (q[sequence], k_cache[pages, offsets], v_cache[pages, offsets]))
+        one_q, keys, values = tensors
+        one = slice(sequence, sequence + 1)
+        out[one], lse[one] = _attend_dense(one_q, keys, values, seen, softmax_scale, softcap, s_aux, precision)
+    return (out, lse) if return_softmax_lse else out
+
+
 def merge_attention_states(
     outputs: Tensor, lses: Tensor, *, precision: torch.dtype = torch.float64
 ) -> tuple[Tensor, Tensor]:
@@ -185,6 +236,32 @@ def decode_attention_fwd_normal(
         sm_scale_withk, v_scale, logit_cap, sinks, xai_temperature_len,
         score_mod=score_mod, aux_tensors=aux_tensors, precision=precision,
     )  # fmt: skip
+
+
+def _attend_dense(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    cap: float,
+    sinks: Tensor | None,
+    precision: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    """The output [batch, queries, heads, d_v] and the log-sum-exp [batch, heads, queries]."""
+    batch, heads, queries, head_size = q.shape
+    wide = torch.promote_types(precision, torch.float32)
+    k, v = (x.to(wide).repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+    scores = (q.to(wide) @ k.mT * (head_size**-0.5 if scale is None else scale)).to(precision)
+    if cap > 0:
+        scores = cap * torch.tanh(scores / cap)
+    if mask is not None and mask.dtype == torch.bool:
+        scores = scores.where(mask, -math.inf)
+    elif mask is not None:
+        scores = (scores + mask).to(precision).where(mask.to(wide) >= -(2.0**100), -math.inf)
+    sink = q.new_full((heads,), -math.inf, dtype=precision) if sinks is None else sinks.to(precision)
+    weights, lse = _softmax(torch.cat([scores, sink[:, None, None].expand(batch, heads, queries, 1)], 3), 3)
+    return (weights[..., :-1].to(wide) @ v).to(precision).transpose(1, 2), lse
 
 
 def _gather(cache: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:

@@ -5,22 +5,24 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._runtime import Strided, cdiv, next_power_of_2, unaligned
+from .._runtime import Operand, Strided, cdiv, next_power_of_2, unaligned, varying
 from .call import Call
 from .schedule import TILE_HEADS, Work, divide_programs
 
 
 class Inputs(NamedTuple):
     q: Strided
-    k: Strided
+    k: Strided  # a dense cache has a third stride, between sequences
     v: Strided
-    indptr: Any
-    indices: Any
+    indptr: Any  # or, for a dense cache, the length of every request
+    indices: Any  # None for a dense cache
     group: Any  # query heads for each KV head
     scale: Any
     k_factor: Any  # a pointer to one more factor of the scale, or None
     cap: Any
     temperature: Any  # 1 / log2(xai_temperature_len), or 0
+    queries: Any = None  # the requests that share each sequence of a dense cache
+    mask: Any = None  # strided by sequence, query, token and, if they differ in it, head
 
 
 class Outputs(NamedTuple):
@@ -63,7 +65,7 @@ def count_tiles(call: Call) -> int:
 
 def inputs_of(call: Call) -> Inputs:
     given = call.operands
-    return Inputs(
+    inputs = Inputs(
         q=Strided.of_rows(given.q),
         k=Strided.of_rows(given.k),
         v=Strided.of_rows(given.k if call.values_from_keys else given.v),
@@ -75,6 +77,24 @@ def inputs_of(call: Call) -> Inputs:
         cap=given.logit_cap,
         temperature=1 / math.log2(given.temperature_len) if given.temperature_len > 0 else 0.0,
     )
+    if call.dense is None:
+        return inputs
+    queries, k_stride, v_stride, mask = call.dense
+    return inputs._replace(
+        k=Strided(given.k, (*inputs.k.strides, k_stride)),
+        v=Strided(given.v, (*inputs.v.strides, v_stride)),
+        indptr=varying(given.k.shape[0]),
+        queries=queries,
+        mask=None if mask is None else _broadcast_mask(mask),
+    )
+
+
+def _broadcast_mask(mask: Operand) -> Strided:
+    """Its rows are as long as the cache, so they keep no alignment from one step to the next."""
+    sequence, head, query = (varying(mask.strides[dim] if mask.shape[dim] > 1 else 0) for dim in range(3))
+    strides = (sequence, query, mask.strides[3], head)
+    entries = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
+    return Strided(unaligned(entries), strides if mask.shape[1] > 1 else strides[:3])
 
 
 def outputs_of(call: Call) -> Outputs:

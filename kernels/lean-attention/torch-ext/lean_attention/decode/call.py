@@ -81,6 +81,18 @@ class SplitK(NamedTuple):
     lse: Operand | None  # contiguous [B, H], for the log-sum-exp over all chunks
 
 
+class Dense(NamedTuple):
+    """Caches with no page table. Each query token is a request, and reads all of its sequence's tokens.
+
+    The operands' `k` and `v` are then the first sequence's, and `kv_indptr` and `kv_indices` are None.
+    """
+
+    queries: int  # for each sequence
+    k_stride: int  # from one sequence to the next
+    v_stride: int
+    mask: Operand | None  # [sequences or 1, H or 1, queries or 1, tokens]
+
+
 class Call(NamedTuple):
     """Checked, and with all of its memory."""
 
@@ -91,6 +103,7 @@ class Call(NamedTuple):
     attn_lse: Operand  # addressed at attn_logits' offsets divided by Dv
     algorithm: Any  # a `Lean` or a `SplitK`
     lse_counts_sink: bool
+    dense: Dense | None = None
 
     @property
     def group(self) -> int:

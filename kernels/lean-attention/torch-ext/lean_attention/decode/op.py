@@ -8,7 +8,7 @@ from torch import Tensor
 from .._ops import add_op_namespace_prefix, ops
 from .._runtime import AnyTensor, Operand, Operation, Paths, Plan, check_integer, check_number, checked_flag
 from .buffers import check_buffers, check_lean_scratch
-from .call import NO_LEAN, Call, Decode, Forward, Lean, SplitK
+from .call import NO_LEAN, Call, Decode, Dense, Forward, Lean, SplitK
 from .gates import _LEAN_BLOCK_M
 from .operands import OPERANDS_SCHEMA, Operands, check_operands
 from .scales import on_device
@@ -53,18 +53,32 @@ def _plan_decode(plan: Plan, call: Decode) -> Any:
     operands = _checked_decode(_pinned(call))
     q, k, v = operands.q, operands.k, operands.v
     out, lse = _outputs(q, v, call.out_dtype or q.dtype)
+    from_keys = v.shape[2] < k.shape[2] and v.starts_with(k) and v.strides == k.strides
+    add_attention(plan, operands, out, lse, from_keys=from_keys, batch_invariant=call.batch_invariant)
+    return (out, lse) if call.return_lse else out
+
+
+def add_attention(
+    plan: Plan,
+    operands: Operands,
+    out: Operand,
+    lse: Operand,
+    *,
+    from_keys: bool = False,
+    batch_invariant: bool = False,
+    dense: Dense | None = None,
+) -> None:
+    """Fill `out` [B, H, Dv] and a contiguous `lse` [B, H] from checked operands, on scratch of the plan's own."""
     batch, heads, value_size = out.shape
     algorithm: Lean | SplitK
-    if call.batch_invariant:
+    if batch_invariant:
         splits, attn_lse = _INVARIANT_SPLITS, lse.new_empty((batch, heads, _INVARIANT_SPLITS))
         algorithm = SplitK(None, lse)
     else:
         splits, attn_lse, rows = 1, lse, (plan.device.multiprocessors, _LEAN_BLOCK_M)
         algorithm = Lean(lse.new_empty(rows), lse.new_empty(rows), lse.new_empty((*rows, value_size)))
     attn_logits = lse.new_empty((batch, heads, splits, value_size))
-    from_keys = value_size < k.shape[2] and v.starts_with(k) and v.strides == k.strides
-    _build(plan, Call(operands, from_keys, out, attn_logits, attn_lse, algorithm, lse_counts_sink=True))
-    return (out, lse) if call.return_lse else out
+    _build(plan, Call(operands, from_keys, out, attn_logits, attn_lse, algorithm, lse_counts_sink=True, dense=dense))
 
 
 def _trace_decode(call: Decode) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._runtime import AnyTensor, check_integer, check_number, check_tensor
-from ..limits import FLOATS, LARGEST_HEAD_SIZE
+from ..limits import FLOATS, LARGEST_HEAD_SIZE, SINK_DTYPES
 from .call import Decode, Forward
 from .scales import as_float, check_cap, check_range, checked_scale
 
@@ -38,6 +38,11 @@ class Operands(NamedTuple):
     score_mod_key: str
     aux: AnyTensor
 
+    @classmethod
+    def plain(cls, q: Any, k: Any, v: Any, indptr: Any, indices: Any, scale: Any, cap: Any, sinks: Any) -> "Operands":
+        """With no FP8, value scale, temperature or `score_mod`."""
+        return cls(q, k, v, "", indptr, indices, scale, 1.0, None, None, cap, sinks, 0, "", None)
+
     @property
     def out_shape(self) -> tuple[int, int, int]:
         return self.q.shape[0], self.q.shape[1], self.v.shape[2]
@@ -62,11 +67,7 @@ def check_operands(call: Decode | Forward, k_name: str, v_name: str, k_scale_nam
     check_tensor(k_name, k, ("slots", "kv_heads", head_size), (q.dtype, *_FP8_FORMATS), device)
     slots, kv_heads, _ = k.shape
     check_tensor(v_name, v, (slots, kv_heads, "d_v"), (k.dtype,), device)
-    for name, size in (("q", head_size), (v_name, v.shape[2])):
-        if not 1 <= size <= LARGEST_HEAD_SIZE:
-            raise ValueError(f"{name}'s last dimension must be from 1 to {LARGEST_HEAD_SIZE}, got {size}")
-    if kv_heads == 0 or heads % kv_heads:
-        raise ValueError(f"q's heads must be a multiple of {k_name}'s, got {heads} and {kv_heads}")
+    check_heads(heads, kv_heads, head_size, v.shape[2], k_name, v_name)
     check_rows("kv_indptr", kv_indptr, batch + 1, (), (torch.int32,), device)
     check_tensor("kv_indices", kv_indices, ("tokens",), (torch.int32, torch.int64), device)
     k_scale, k_factor = checked_scale(k_scale_name, call.k_scale, device)
@@ -80,7 +81,7 @@ def check_operands(call: Decode | Forward, k_name: str, v_name: str, k_scale_nam
         check_cap(logit_cap, scale)
     xai_temperature_len = call.xai_temperature_len
     if sinks is not None:
-        check_tensor("sinks", sinks, (heads,), (*FLOATS, torch.float64), device)
+        check_tensor("sinks", sinks, (heads,), SINK_DTYPES, device)
     check_integer("xai_temperature_len", xai_temperature_len)
     if xai_temperature_len == 1:
         raise ValueError("xai_temperature_len must be at least 2, or at most 0 for none, got 1, whose logarithm is 0")
@@ -92,6 +93,33 @@ def check_operands(call: Decode | Forward, k_name: str, v_name: str, k_scale_nam
         k, v = k.view(torch.uint8), v.view(torch.uint8)
     scores = scale, v_scale, k_factor, v_factor, logit_cap, sinks, max(int(xai_temperature_len), 0)
     return Operands(q, k, v, kv_format, kv_indptr, kv_indices, *scores, call.score_mod_key, call.aux)
+
+
+def check_heads(heads: int, kv_heads: int, head_size: int, value_size: int, k_name: str, v_name: str) -> None:
+    for name, size in (("q", head_size), (v_name, value_size)):
+        if not 1 <= size <= LARGEST_HEAD_SIZE:
+            raise ValueError(f"{name}'s last dimension must be from 1 to {LARGEST_HEAD_SIZE}, got {size}")
+    if kv_heads == 0 or heads % kv_heads:
+        raise ValueError(f"q's heads must be a multiple of {k_name}'s, got {heads} and {kv_heads}")
+
+
+def checked_scoring(scale_name: str, scale: Any, cap_name: str, cap: Any, head_size: int) -> tuple[float, float]:
+    """A scale that is a number or None for the usual one, and a cap that is 0 for none."""
+    if scale is not None:
+        check_number(scale_name, scale)
+    scale = head_size**-0.5 if scale is None else as_float(scale)
+    check_range(scale_name, scale)
+    check_number(cap_name, cap)
+    cap = max(float(cap), 0.0)
+    if cap > 0:
+        check_cap(cap, scale, cap_name)
+    return scale, cap
+
+
+def refuse_gradients(call: Any) -> None:
+    for name, x in zip(call._fields, call, strict=True):
+        if isinstance(x, torch.Tensor) and x.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"decoding has no gradient, got {name} with requires_grad=True outside torch.no_grad()")
 
 
 def check_rows(

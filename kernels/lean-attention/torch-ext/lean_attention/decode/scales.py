@@ -40,11 +40,11 @@ def check_range(name: str, value: float) -> None:
         raise ValueError(f"{name} must be at most 2**120 in magnitude, got {value}")
 
 
-def check_cap(logit_cap: float, scale: float) -> None:
-    check_range("logit_cap", logit_cap)
+def check_cap(logit_cap: float, scale: float, name: str = "logit_cap") -> None:
+    check_range(name, logit_cap)
     largest_scale = logit_cap * _LARGEST_FACTOR
     if largest_scale < 1 or not -largest_scale <= scale <= largest_scale:
-        raise ValueError(f"logit_cap is too small to divide a scale of {scale} by in float32, got {logit_cap}")
+        raise ValueError(f"{name} is too small to divide a scale of {scale} by in float32, got {logit_cap}")
 
 
 def on_device(plan: Plan, name: str, scale: Operand | None) -> Operand | None:

@@ -54,9 +54,24 @@ class Segment(NamedTuple):
 
 
 @triton.jit
+def _begin_of(indptr: tl.tensor, request: tl.tensor, exists: tl.tensor = None) -> tl.tensor:
+    """`indptr[request]`. Requests of one length need no table, and `indptr` is then that length."""
+    if not indptr.dtype.is_ptr():
+        return indptr * request
+    elif exists is None:
+        return tl.load(indptr + request)
+    else:
+        return tl.load(indptr + request, exists, 0)
+
+
+@triton.jit
 def _segment(schedule: Schedule, tile: tl.tensor, request: tl.tensor, anchor: tl.tensor) -> Segment:
-    begin = tl.load(schedule.indptr + request)
-    return Segment(tile, request, begin, tl.load(schedule.indptr + request + 1) - begin, anchor)
+    begin = _begin_of(schedule.indptr, request)
+    if schedule.indptr.dtype.is_ptr():
+        length = tl.load(schedule.indptr + request + 1) - begin
+    else:
+        length = schedule.indptr
+    return Segment(tile, request, begin, length, anchor)
 
 
 @triton.jit
@@ -72,8 +87,8 @@ def next_segment(schedule: Schedule, segment: Segment) -> Segment:
 def first_segment(indptr: tl.tensor, work: Work, lanes: tl.tensor) -> Any:
     """The schedule, and this program's first segment. `lanes` counts from 0 to any power of two."""
     batch, tiles, per_tile = work
-    origin = tl.load(indptr)
-    cells = (tl.load(indptr + batch) - origin).to(tl.int64) + batch.to(tl.int64) * REQUEST_CELLS
+    origin = _begin_of(indptr, 0)
+    cells = (_begin_of(indptr, batch) - origin).to(tl.int64) + batch.to(tl.int64) * REQUEST_CELLS
     span = tl.maximum((cells + per_tile - 1) // per_tile, MIN_SHARE) * per_tile
     share = tl.maximum((span * tiles + tl.num_programs(0) - 1) // tl.num_programs(0), MIN_SHARE)
     schedule = Schedule(indptr, batch, tiles, span, share)
@@ -83,10 +98,10 @@ def first_segment(indptr: tl.tensor, work: Work, lanes: tl.tensor) -> Any:
     passed = lanes * 0
     for first in range(1, batch, lanes.shape[0]):
         later = first + lanes
-        anchors = tl.load(indptr + later, later < batch, 0) - origin + later.to(tl.int64) * REQUEST_CELLS
+        anchors = _begin_of(indptr, later, later < batch) - origin + later.to(tl.int64) * REQUEST_CELLS
         passed += ((later < batch) & (anchors <= cell)).to(tl.int32)
     request = tl.sum(passed, 0)
-    anchor = tl.load(indptr + request) - origin + request.to(tl.int64) * REQUEST_CELLS - cell
+    anchor = _begin_of(indptr, request) - origin + request.to(tl.int64) * REQUEST_CELLS - cell
     segment = _segment(schedule, tile, request, anchor)
     if segment.anchor + segment.length < 0:  # this program starts in the padding
         segment = next_segment(schedule, segment)

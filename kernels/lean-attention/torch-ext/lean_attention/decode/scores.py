@@ -3,9 +3,12 @@
 import triton
 import triton.language as tl
 
+from .._runtime import address
 from .arguments import Inputs
 
 LOG2E = tl.constexpr(1.4426950408889634)
+# Transformers hides a token with its dtype's least value, which a change of base would take past float32's range.
+_HIDING_BIAS = tl.constexpr(-(2.0**100))
 
 
 @triton.jit
@@ -43,6 +46,25 @@ def scores_of(
         return _tanh(products * (inputs.scale * k_factor / inputs.cap)) * (inputs.cap * heat)
     else:
         return products * (inputs.scale * k_factor * heat)
+
+
+@triton.jit
+def read_mask(inputs: Inputs, request: tl.tensor, token: tl.tensor, exists: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """`head` counts only if the mask differs between heads."""
+    entries = address(inputs.mask, (request // inputs.queries, request % inputs.queries, token))
+    if len(inputs.mask.strides) == 4:
+        entries = entries + head.to(tl.int64) * inputs.mask.strides[3]
+    return tl.load(entries, exists, 0)
+
+
+@triton.jit
+def apply_mask(scores: tl.tensor, entries: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
+    """`UNIT` is the factor by which the scores have changed base."""
+    if entries.dtype.is_floating():
+        bias = entries.to(tl.float32)
+        return scores + tl.where(bias < _HIDING_BIAS, float("-inf"), bias) * UNIT
+    else:
+        return tl.where(entries != 0, scores, float("-inf"))
 
 
 @triton.jit

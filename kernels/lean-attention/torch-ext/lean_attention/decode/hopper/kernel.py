@@ -12,11 +12,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
+from ..._runtime import Strided
 from ..._runtime.ptx import uniform
 from ..arguments import Inputs, Outputs, Partials
 from ..results import forget_record, store_segment
 from ..schedule import Schedule, Segment, Work, first_segment, heads_of, is_live, next_segment, tokens_of
-from ..scores import LOG2E, finite_shift, heat_of, read_factor, scores_of
+from ..scores import LOG2E, apply_mask, finite_shift, heat_of, read_factor, read_mask, scores_of
 from .operands import (
     count_along,
     in_channel_order,
@@ -79,8 +80,34 @@ def _read_slots(inputs: Inputs, step: Step, FORM: constexpr) -> tensor:
     LAYOUT: constexpr = gl.BlockedLayout([1, 1], [1, 32], [WARPS, 1], [1, 0])
     warp = gl.arange(0, WARPS, gl.SliceLayout(1, LAYOUT))[:, None]
     ahead = warp * FORM.tokens + gl.arange(0, FORM.tokens, gl.SliceLayout(0, LAYOUT))[None, :]
-    indices = inputs.indices + step.segment.begin + step.token + gl.minimum(ahead, step.last - step.token - 1)
-    return gl.load(indices, step.is_live & (step.last > step.token), 0).to(gl.int32)
+    if inputs.indices is None:
+        tokens = step.token + gl.minimum(ahead, step.last - step.token - 1)
+        return gl.where(step.is_live & (step.last > step.token), tokens, 0)
+    else:
+        indices = inputs.indices + step.segment.begin + step.token + gl.minimum(ahead, step.last - step.token - 1)
+        return gl.load(indices, step.is_live & (step.last > step.token), 0).to(gl.int32)
+
+
+@gluon.jit
+def _load_cache(
+    inputs: Inputs, cache: Strided, slots: tensor, step: Step, LAYOUT: constexpr, WORDS: constexpr
+) -> tensor:
+    """Even a step that is not live has a request of the batch, so its sequence exists."""
+    if inputs.indices is None:
+        first = cache.data + (step.segment.request // inputs.queries).to(gl.int64) * cache.strides[2]
+        return load_tokens(Strided(first, cache.strides), slots, step.kv_head, LAYOUT, WORDS)
+    else:
+        return load_tokens(cache, slots, step.kv_head, LAYOUT, WORDS)
+
+
+@gluon.jit
+def _load_mask(inputs: Inputs, step: Step, FORM: constexpr) -> tensor:
+    """[warps, tokens, 1], laid out as the scores are."""
+    WARPS: constexpr = gl.num_warps()
+    LAYOUT: constexpr = product_layout(WARPS)
+    ahead = count_along(0, WARPS, LAYOUT) * FORM.tokens + count_along(1, FORM.tokens, LAYOUT)
+    exists = step.is_live & (ahead < step.last - step.token)
+    return read_mask(inputs, step.segment.request, step.token + ahead, exists, None)
 
 
 @gluon.jit
@@ -151,8 +178,10 @@ def attend_lean(inputs: Inputs, outputs: Outputs, partials: Partials, work: Work
     q = _load_queries(inputs, step, FORM)
     following = _next_step(schedule, step, inputs.group, STEP)
     next_slots = _read_slots(inputs, following, FORM)
-    k = load_tokens(inputs.k, slots, step.kv_head, KEYS, WORDS)
-    v = load_tokens(inputs.v, slots, step.kv_head, VALUES, WORDS)
+    k = _load_cache(inputs, inputs.k, slots, step, KEYS, WORDS)
+    v = _load_cache(inputs, inputs.v, slots, step, VALUES, WORDS)
+    if inputs.mask is not None:
+        entries = _load_mask(inputs, step, FORM)
 
     out = gl.zeros([WARPS, DIM, HEADS], gl.float32, PRODUCTS)
     top = gl.full([WARPS, 1, HEADS], float("-inf"), gl.float32, PRODUCTS)
@@ -171,12 +200,15 @@ def attend_lean(inputs: Inputs, outputs: Outputs, partials: Partials, work: Work
         products = gl.zeros([WARPS, TOKENS, HEADS], gl.float32, PRODUCTS)
         queries = query_operand(unpack(q, OPERAND_TYPE, ""), FORM.key_run)
         products = mma_v2(key_operand(unpack(k, OPERAND_TYPE, KV_FORMAT), FORM.key_run), queries, products)
-        k = load_tokens(inputs.k, slots, following.kv_head, KEYS, WORDS)
+        k = _load_cache(inputs, inputs.k, slots, following, KEYS, WORDS)
         if following.is_first:
             q = _load_queries(inputs, following, FORM)
 
         ahead = count_along(0, WARPS, PRODUCTS) * TOKENS + count_along(1, TOKENS, PRODUCTS)
         scores = scores_of(inputs, products * unscale, k_factor, heat, FORM.has_cap)
+        if inputs.mask is not None:
+            scores = apply_mask(scores, entries, LOG2E)
+            entries = _load_mask(inputs, following, FORM)
         scores = gl.where(ahead < step.last - step.token, scores, float("-inf"))
         new_top = gl.maximum(top, gl.max(scores, 1, keep_dims=True))
         shift = finite_shift(new_top)
@@ -186,7 +218,7 @@ def attend_lean(inputs: Inputs, outputs: Outputs, partials: Partials, work: Work
         total = total * decay + gl.convert_layout(lane_sums, PRODUCTS, assert_trivial=True)
         values = value_operand(unpack(v, OPERAND_TYPE, KV_FORMAT), FORM.value_run)
         out = mma_v2(values, weight_operand(weights.to(OPERAND_TYPE)), out * decay)
-        v = load_tokens(inputs.v, slots, following.kv_head, VALUES, WORDS)
+        v = _load_cache(inputs, inputs.v, slots, following, VALUES, WORDS)
 
         if step.last - step.token <= STEP:
             result, log = _combine_warps(in_channel_order(out, FORM.value_run), top, gl.sum(total, 1, keep_dims=True))

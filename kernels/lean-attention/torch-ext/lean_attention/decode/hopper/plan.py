@@ -29,6 +29,12 @@ def declines(call: Call, device: Device) -> str | None:
     for name, tensor in (("queries", q), ("keys", k), ("values", v)):
         if not is_aligned(tensor):
             return f"the {name}' address or strides {tensor.strides} are not multiples of 16 bytes"
+    if call.dense is not None:
+        _, k_stride, v_stride, mask = call.dense
+        if k_stride * k.element_size() % 16 or v_stride * v.element_size() % 16:
+            return f"the strides between sequences, {k_stride} and {v_stride}, are not multiples of 16 bytes"
+        if mask is not None and mask.shape[1] > 1:
+            return "the mask has a row for each head"
     return None
 
 

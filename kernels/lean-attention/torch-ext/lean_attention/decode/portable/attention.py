@@ -8,7 +8,7 @@ import triton.language as tl
 from ..._runtime import Strided, address
 from ..arguments import Inputs
 from ..schedule import TILE_HEADS, heads_of
-from ..scores import LOG2E, finite_shift, heat_of, read_factor, scores_of
+from ..scores import LOG2E, apply_mask, finite_shift, heat_of, read_factor, read_mask, scores_of
 
 
 class Form(NamedTuple):
@@ -85,8 +85,11 @@ def attend(
     for start in range(first, last, FORM.tokens):
         token = start + tl.arange(0, FORM.tokens)
         valid = token < last
-        slot = tl.load(inputs.indices + begin + token, valid, 0)[:, None]
-        keys = address(inputs.k, (slot, kv_head))
+        if inputs.indices is None:
+            place = (token[:, None], kv_head, request // inputs.queries)
+        else:
+            place = (tl.load(inputs.indices + begin + token, valid, 0)[:, None], kv_head)
+        keys = address(inputs.k, place)
         k = _as_query_type(_read(keys, valid[:, None], 0, LEAD, FORM.dim), q, FORM)
         products = tl.dot(q, tl.trans(k), input_precision="ieee")
         if REST > 0:
@@ -98,6 +101,9 @@ def attend(
             scores = SCORE_MOD(
                 scores, length - 1, kv_pos, q_idx, head, mask, aux.data, aux.strides[0], aux.strides[1], aux_length
             )
+        if inputs.mask is not None:
+            entries = read_mask(inputs, request, token[None, :], valid[None, :], tl.where(real, head, first_head))
+            scores = apply_mask(scores, entries, 1.0)
         scores = tl.where(valid[None, :], scores, float("-inf"))
 
         new_top = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
@@ -108,7 +114,7 @@ def attend(
         if FORM.lead_is_value:
             v = k
         else:
-            v = _read(address(inputs.v, (slot, kv_head)), valid[:, None], 0, CHANNELS, FORM.value_dim)
+            v = _read(address(inputs.v, place), valid[:, None], 0, CHANNELS, FORM.value_dim)
             v = _as_query_type(v, q, FORM)
         out = tl.dot(weights.to(q.dtype), v, out * decay, input_precision="ieee")
     total = tl.where(total == 0.0, 1.0, total)

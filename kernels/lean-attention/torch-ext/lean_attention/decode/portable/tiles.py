@@ -43,7 +43,9 @@ def _fit(call: Call, device: Device, step_bytes: int, warps: int, stages: int) -
 
 def lean_tiles(call: Call, device: Device) -> Tiles:
     """A persistent program has a multiprocessor to itself, so it takes large steps."""
-    return _fit(call, device, device.shared_memory // 3, warps=8 if device.backend == "cuda" else 4, stages=5)
+    warps = 8 if device.backend == "cuda" else 4
+    # A dense cache has no slots to load first, so three stages hold the same two steps.
+    return _fit(call, device, device.shared_memory // 3, warps, stages=5 if call.dense is None else 3)
 
 
 def split_tiles(call: Call, device: Device) -> Tiles:

@@ -1,0 +1,1 @@
+"""Decode attention over caches of [batch, kv_heads, tokens, d], read in place."""

@@ -1,0 +1,1 @@
+"""The attention function that Transformers calls. It never imports Transformers."""

@@ -1,0 +1,1 @@
+"""Decode attention over block tables, with FlashAttention's interface."""
