@@ -45,6 +45,11 @@ PARITY = {
     "dense-no-pages": Dense([0, 0], unused_pages=0),
     "dense-unaligned": Dense([70], heads=3, kv_heads=3, page_size=2, strides="unaligned"),
     "dense-rising-invariant": Dense([300], scores="rising", batch_invariant=True),
+    "dense-leftpad": Dense([400, 70, 9, 9, 66], 2, 3, page_size=53, leftpad=[131, 69, -4, 2**31 - 1, 0]),
+    "dense-rope-apart": Dense([70, 3], 2, 4, 2, page_size=16, leftpad=[17, 3], rope_apart=True),
+    "dense-rope-apart-strided": Dense([70], heads=3, page_size=16, strides="strided", rope_apart=True),
+    "decode-rope-apart": plain(2, 1, 3, 576, ragged(70, 53, tokens=200), rope_apart=True),
+    "decode-rope-apart-strided": plain(1, 1, 3, 576, Scope(9, 3, tokens=20), strides="strided", rope_apart=True),
     "decode-bf16-cache": plain(2, 2, 65, 576, ragged(70, 53), Scope(65, 1), strides="strided"),
     "decode-fp16-cache": Decode(1, 1, 3, 512, Scope(400, 2), cache_dtype=FP16),
     "prefill-dq": Prefill(4, 15, 576, 70, differentiated=("q", "attn_sink")),
@@ -124,6 +129,8 @@ _SCHEDULES = {
 }
 
 RAGGED = [0, 1, 2, 3, 63, 64, 65, 66, 67, 127, 128, 129, 5000, *range(17, 2000, 97)]
+LEFTPADS = [length * (number % 6) // 4 - number % 3 for number, length in enumerate(RAGGED)]
+padded = partial(Dense, RAGGED, leftpad=LEFTPADS)
 LONG_SEQUENCES = (*SEQUENCES, (128, 128), (129, 127), (64, 512), (1000, 1000), (1, 777), (700, 300), (257, 1300))
 DIM_PAIRS = ((128, 128), WIDE)
 many = partial(Varlen, lengths=LONG_SEQUENCES, heads=6, kv_heads=2, margin=130)
@@ -145,6 +152,16 @@ _DECODES = {
     "dense-many-strided": Dense(RAGGED, 2, 6, 2, strides="strided"),
     "dense-many-invariant": Dense(RAGGED * 5, 2, 128, batch_invariant=True),
     "dense-many-short": Dense([0, 1, 64, 65, 150] * 60),
+    **{f"dense-leftpad-page{p}": padded(2, page_size=p) for p in (1, 61, 64, 5000)},
+    "dense-leftpad-kv-heads-d512": padded(3, 6, 2, head_dim=512),
+    "dense-leftpad-invariant": padded(2, 128, batch_invariant=True),
+    "dense-leftpad-batch-2101": Dense([0, 1, 70] * 700 + [100_000], leftpad=[0, 1, 7] * 700 + [33_333]),
+    "dense-leftpad-rope-apart": padded(2, 128, 2, page_size=61, rope_apart=True),
+    "dense-many-rope-apart-fp16": Dense(RAGGED, 4, 9, dtype=FP16, rope_apart=True),
+    "dense-many-short-rope-apart": Dense([0, 1, 64, 65, 150] * 60, rope_apart=True),
+    "dense-one-page-rope-apart": Dense([32771], heads=128, page_size=32771, unused_pages=0, rope_apart=True),
+    "dense-rope-apart-past-4GiB": Dense(RAGGED, unused_pages=70_000, rope_apart=True),
+    **{f"decode-b{b}-rope-apart": plain(b, 2, 128, 576, ragged(2048, 69), rope_apart=True) for b in (1, 67, 600)},
     "dense-one-long-request": Dense([131072]),
     "dense-batch-2101-skewed": Dense([0, 1, 70] * 700 + [100_000]),
     "dense-cache-past-4GiB": Dense(RAGGED, unused_pages=60_000),
@@ -224,6 +241,8 @@ REPLAYED = [
     "dense-h128-kv1-q2",
     "dense-h64-kv2-q4",
     "decode-b3-bf16-cache",
+    "dense-leftpad-rope-apart",
+    "decode-b67-rope-apart",
     "prefill-dq",
     "varlen-many-d192",
     "quantize-d512",
@@ -232,7 +251,7 @@ REPLAYED = [
 
 TRACED = [
     *("prefill-ragged-split", "prefill-dq", "decode-extra-ragged-d512", "decode-float8-cache", "dense-not-causal"),
-    *("varlen-qkvpacked-fp16", "quantize-d512", "dequantize-d576", "append"),
+    *("varlen-qkvpacked-fp16", "quantize-d512", "dequantize-d576", "append", "dense-rope-apart"),
 ]
 
 PROBED = {
@@ -242,6 +261,7 @@ PROBED = {
     "probe-sparse-d512": Decode(3, 1, 3, 512, Scope(70, tokens=200)),
     "probe-sparse-bf16": plain(3, 1, 3, 576, Scope(70, 3, tokens=90)),
     "probe-dense": Dense([70, 3, 9], s_q=3, heads=6, kv_heads=3, page_size=3),
+    "probe-dense-rope-apart": Dense([7, 3], heads=2, page_size=3, leftpad=[4, 1], rope_apart=True),
     "probe-varlen": Varlen([(9, 20), (70, 70)], 6, 3),
     "probe-kvpacked": Varlen([(9, 20)], 2, 2, packing="kvpacked"),
     "probe-qkvpacked": Varlen([(20, 20)], 2, 2, packing="qkvpacked"),
@@ -279,6 +299,10 @@ BATCHED = {
 GROWING = {
     "dense-more-pages": lambda length: Dense([length, 9], page_size=1),
     "dense-longer-page": lambda length: Dense([length - 1], page_size=length, unused_pages=0),
+    "dense-rope-apart": lambda length: Dense([length - 1] * 2, page_size=length, leftpad=[0, 9], rope_apart=True),
+    "sparse-rope-apart": lambda length: plain(
+        2, 1, 16, 576, ragged(length, length, tokens=2 * length), rope_apart=True
+    ),
     "sparse-more-pages": lambda length: Decode(2, 1, 16, 576, Scope(512, 1, tokens=length)),
     "sparse-longer-page": lambda length: Decode(2, 1, 16, 512, Scope(512, length, tokens=length)),
     "sparse-larger-topk": lambda length: plain(2, 1, 16, 576, Scope(length, 1, tokens=length)),
@@ -299,6 +323,7 @@ SPILL_BUDGETS |= dict.fromkeys(("attend_queries", "differentiate_queries", "diff
 SPILL_BUDGETS |= dict.fromkeys(("weigh_token", "scatter_slab"), (0, 0))
 
 WIDE_VARLEN = Varlen([(2, 2)], dims=WIDE)
+ROPE_APART = [Dense([999], leftpad=[9], rope_apart=True), plain(1, 1, 16, 576, Scope(2048), rope_apart=True)]
 
 
 def compiled_calls(kernel, path):
@@ -309,6 +334,7 @@ def compiled_calls(kernel, path):
         cases = [Prefill(1, 64, d, topk, dtype=FP16 if d == 512 else BF16) for d, topk in sizes]
         cases += [Decode(1, 1, 64, d, Scope(topk), ragged(64) if d == 512 else None) for d, topk in sizes]
         cases += [Dense([999]), plain(1, 1, 64, 576, Scope(2048), ragged(64)), trained(1, 128, 576, 64), WIDE_VARLEN]
+        cases += ROPE_APART
         return [case.build(kernel) for case in cases]
     cases = [
         Prefill(1, 128, 576, 2048),
@@ -318,6 +344,7 @@ def compiled_calls(kernel, path):
     ]
     cases += [Dense([999], 2, 64), trained(1, 128, 576, 2048), WIDE_VARLEN]
     cases += [Decode(2, 1, 16, 576, Scope(64, misalignment=1)), Quantize(1, 2, 512), Dequantize(1, 2, 576), Append(1)]
+    cases += ROPE_APART
     return [case.build(kernel) for case in cases]
 
 

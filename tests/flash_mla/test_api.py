@@ -44,7 +44,8 @@ def test_signatures_are_flashmlas(mla):
     decode = (
         "q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, num_splits=None, "
         "softmax_scale=None, causal=False, is_fp8_kvcache=False, indices=None, attn_sink=None, extra_k_cache=None, "
-        "extra_indices_in_kvcache=None, topk_length=None, extra_topk_length=None, batch_invariant=False"
+        "extra_indices_in_kvcache=None, topk_length=None, extra_topk_length=None, batch_invariant=False, "
+        "cache_leftpad=None, k_rope_cache=None"
     )
     lengths = "cu_seqlens_qo, cu_seqlens_kv, max_seqlen_qo, max_seqlen_kv"
     options = "dropout_p=0.0, softmax_scale=None, causal=False, deterministic=False, is_varlen=True"

@@ -16,6 +16,7 @@ from ..test_parity import assert_same_bits
 
 PREFILL = Prefill(1, 2, 512, 8, s_kv=9)
 SPARSE = Decode(1, 1, 2, 512, Scope(8, 4, tokens=32), scale=0.1)
+PLAIN = replace(SPARSE, head_dim=576, cache_dtype=torch.bfloat16)
 DENSE = Dense([5], s_q=2, heads=2, page_size=4, scale=0.1)
 
 
@@ -43,6 +44,23 @@ def test_a_scale_that_float32_cannot_hold_is_refused(mla, make, case, name, scal
 def test_a_flag_of_many_elements_is_refused(mla, make, case, name):
     message = rf"{name} must be True or False, got a Tensor of shape \[2\]"
     assert_refused_after_a_good_call(mla, make(case), TypeError, message, **{name: torch.ones(2, dtype=torch.bool)})
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "message"),
+    [
+        (SPARSE, "cache_leftpad", "got cache_leftpad, which needs indices to be None"),
+        (SPARSE, "k_rope_cache", "got k_rope_cache, which needs is_fp8_kvcache=False"),
+        (replace(PLAIN, extra=Scope(8, 4, tokens=32)), "k_rope_cache", "got k_rope_cache, .* no extra_k_cache"),
+        (replace(PLAIN, head_dim=512), "k_rope_cache", "q must have 576 channels when k_rope_cache is given, got 512"),
+        (PLAIN, "k_rope_cache", r"k_cache must have shape \[blocks, page_size, 1, 512\]"),
+        (replace(PLAIN, rope_apart=True), "k_rope_cache", r"k_rope_cache must have shape \[8, 4, 1, 64\], got"),
+    ],
+)
+def test_padding_and_a_rope_cache_are_refused_where_they_cannot_apply(mla, make, device, case, name, message):
+    given = torch.zeros(1, 4, 1, 64, dtype=torch.bfloat16, device=device)
+    with pytest.raises(ValueError, match=f"^{message}"):
+        make(case).call(mla, **{name: given})
 
 
 def test_flags_and_scales_may_be_of_other_types(mla, make):

@@ -59,16 +59,22 @@ def flash_mla_with_kvcache(
     extra_topk_length: Tensor | None = None,
     *,
     batch_invariant: bool = False,
+    cache_leftpad: Tensor | None = None,
+    k_rope_cache: Tensor | None = None,
     precision: torch.dtype = torch.float64,
 ) -> tuple[Tensor, Tensor]:
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
     extra = {"extra_k_cache": extra_k_cache, "extra_indices_in_kvcache": extra_indices_in_kvcache}
     if any(part is None for part in extra.values()):
         _refuse("both extra_k_cache and extra_indices_in_kvcache", **extra, extra_topk_length=extra_topk_length)
+    if k_rope_cache is not None:
+        k_cache = torch.cat([k_cache, k_rope_cache], dim=3)
     if indices is None:
         _refuse("indices", attn_sink=attn_sink, topk_length=topk_length, **extra)
         assert block_table is not None and cache_seqlens is not None
-        return _decode_densely(q, k_cache, block_table, cache_seqlens, head_dim_v, scale, causal, precision)
+        leftpad = torch.zeros_like(cache_seqlens) if cache_leftpad is None else cache_leftpad
+        return _decode_densely(q, k_cache, block_table, leftpad, cache_seqlens, head_dim_v, scale, causal, precision)
+    _refuse("indices to be None", cache_leftpad=cache_leftpad)
     if causal:
         raise ValueError(f"causal must be False when indices are given, got {causal!r}")
     given = ((k_cache, indices, topk_length), (extra_k_cache, extra_indices_in_kvcache, extra_topk_length))
@@ -263,14 +269,14 @@ def _attend_sequence(
 
 
 def _decode_densely(
-    q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, value_dim: int, scale: float, causal: bool,
-    precision: torch.dtype,
+    q: Tensor, cache: Tensor, table: Tensor, leftpad: Tensor, lengths: Tensor, value_dim: int, scale: float,
+    causal: bool, precision: torch.dtype,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     out = q.new_empty((*q.shape[:3], value_dim), dtype=precision)
     lse = q.new_empty(q.shape[:3], dtype=precision)
     page_size = cache.shape[1]
-    for request, length in enumerate(lengths.tolist()):
-        positions = torch.arange(min(max(length, 0), table.shape[1] * page_size), device=q.device)
+    for request, (skipped, length) in enumerate(zip(leftpad.tolist(), lengths.tolist(), strict=True)):
+        positions = torch.arange(min(max(length, 0), table.shape[1] * page_size), device=q.device)[max(skipped, 0) :]
         pages = table[request, positions // page_size].long()
         cached = (pages >= 0) & (pages < len(cache))
         keys = cache.new_zeros((len(positions), *cache.shape[2:]))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
@@ -80,6 +80,12 @@ def with_strides(tensor: Tensor, strides: Strides) -> Tensor:
     return sliced_from_larger(tensor, _MARGINS[strides] if tensor.is_floating_point() else 3)
 
 
+def split_cache(cache: Tensor, strides: Strides) -> dict[str, Tensor]:
+    """Keys as two caches. Only if both are contiguous are their strides in the ratio that the Hopper path needs."""
+    parts = (with_strides(part.contiguous(), strides) for part in cache.split([512, 64], dim=3))
+    return dict(zip(("k_cache", "k_rope_cache"), parts, strict=True))
+
+
 @dataclass(frozen=True)
 class Prefill:
     s_q: int
@@ -146,6 +152,7 @@ class Decode:
     unit: float = 1.0  # a power of two that multiplies the keys and divides the queries
     cache_dtype: torch.dtype = torch.uint8  # a 16-bit one is also q's
     batch_invariant: bool = False
+    rope_apart: bool = False
 
     def build(self, kernel: ModuleType) -> Problem:
         dtype = torch.bfloat16 if self.cache_dtype.itemsize == 1 else self.cache_dtype
@@ -158,9 +165,11 @@ class Decode:
             arguments |= zip(names, self._scope(self.extra), strict=True)
             scopes.append(self.extra)
         aligned = self.strides != "unaligned" and not any(scope.misalignment for scope in scopes)
+        if self.rope_apart:
+            arguments |= split_cache(cast(Tensor, arguments["k_cache"]), self.strides)
         return decode_problem(
             kernel,
-            fast=aligned,
+            fast=self.strides == "contiguous" if self.rope_apart else aligned,
             unit=self.unit,
             q=with_strides(q.mul_(1 / self.unit), self.strides),
             softmax_scale=self.scale,

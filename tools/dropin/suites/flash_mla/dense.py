@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...parity import Tolerance
 from ...problem import Problem
-from .cases import DECODE_LSE, Scores, Strides, shape_scores, with_strides
+from .cases import DECODE_LSE, Scores, Strides, shape_scores, split_cache, with_strides
 
 _GARBAGE_PAGE = 2147480000
 
@@ -24,7 +24,7 @@ def dense_problem(kernel: ModuleType, fast: bool = True, unit: float = 1.0, **ar
         {"head_dim_v": 512, "tile_scheduler_metadata": kernel.get_mla_metadata()[0], **arguments},
         {"out": Tolerance(dtype, 8e-4 * unit, 2.01 / 128, 5e-6), "lse": DECODE_LSE},
         precision=dtype,
-        row_arguments=("q", "block_table", "cache_seqlens"),
+        row_arguments=("q", "block_table", "cache_seqlens", "cache_leftpad"),
         fast=fast,
     )
 
@@ -46,18 +46,27 @@ class Dense:
     dtype: torch.dtype = torch.bfloat16
     batch_invariant: bool = False
     unused_pages: int = 1  # they come first
+    leftpad: Sequence[int] | None = None  # for each length, which counts it
+    rope_apart: bool = False
 
     def build(self, kernel: ModuleType) -> Problem:
         batch = len(self.lengths)
-        lengths = torch.tensor(self.lengths, dtype=torch.int32)[torch.randperm(batch)]
+        order = torch.randperm(batch)
+        lengths = torch.tensor(self.lengths, dtype=torch.int32)[order]
+        leftpad = torch.tensor(self.leftpad or [0] * batch, dtype=torch.int32)[order]
         q = torch.randn(batch, self.s_q, self.heads, self.head_dim, dtype=self.dtype).div_(10)
         shape_scores(q, self.scores, self.scale or self.head_dim**-0.5)
-        cache, table = self._cache(lengths)
+        cache, table = self._cache(leftpad, lengths)
+        arguments: dict[str, Any] = {"k_cache": with_strides(cache, self.strides)}
+        if self.rope_apart:
+            arguments |= split_cache(cache, self.strides)
+        if self.leftpad is not None:
+            arguments["cache_leftpad"] = leftpad
         return dense_problem(
             kernel,
-            fast=self.strides != "unaligned",
+            fast=self.strides == "contiguous" if self.rope_apart else self.strides != "unaligned",
             q=with_strides(q, self.strides),
-            k_cache=with_strides(cache, self.strides),
+            **arguments,
             block_table=with_strides(table, self.strides),
             cache_seqlens=lengths,
             softmax_scale=self.scale,
@@ -65,10 +74,10 @@ class Dense:
             batch_invariant=self.batch_invariant,
         )
 
-    def _cache(self, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    def _cache(self, leftpad: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         longest = max(self.lengths, default=0)
         page_starts = torch.arange(0, longest + self.page_size, self.page_size)
-        needed = page_starts < lengths[:, None]
+        needed = (page_starts < lengths[:, None]) & (page_starts + self.page_size > leftpad[:, None])
         count = int(needed.sum())
         table = torch.full(needed.shape, _GARBAGE_PAGE, dtype=torch.int32)
         table[needed] = pages = torch.randperm(count, dtype=torch.int32) + self.unused_pages
@@ -80,5 +89,6 @@ class Dense:
         keys = cache[self.unused_pages :].normal_(std=0.1)
         if self.scores == "rising":
             keys[..., -1] = 0.05 + 0.3 * positions / longest
-        keys.masked_fill_((positions >= lengths[request, None, None])[..., None], math.nan)
+        unused = (positions >= lengths[request, None, None]) | (positions < leftpad[request, None, None])
+        keys.masked_fill_(unused[..., None], math.nan)
         return cache, table

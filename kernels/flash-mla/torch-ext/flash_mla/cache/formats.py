@@ -10,6 +10,7 @@ import torch
 from .._runtime import AnyTensor, check_tensor
 
 VALUE_DIM = 512
+ROPE_DIM = 64
 
 FP8_DTYPES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
 PLAIN_DTYPES = (torch.bfloat16, torch.float16)
@@ -78,6 +79,15 @@ def check_page_size(name: str, cache: AnyTensor) -> None:
 def check_plain_cache(name: str, cache: AnyTensor, q: AnyTensor, heads: int | str) -> None:
     check_tensor(name, cache, ("blocks", "page_size", heads, q.shape[-1]), (q.dtype,), q.device)
     check_page_size(name, cache)
+
+
+def check_split_cache(cache: AnyTensor, rope_cache: AnyTensor, q: AnyTensor, heads: int | str) -> None:
+    """`k_cache` holds the keys' first 512 channels, and `k_rope_cache` the rest."""
+    if q.shape[-1] != VALUE_DIM + ROPE_DIM:
+        raise ValueError(f"q must have {VALUE_DIM + ROPE_DIM} channels when k_rope_cache is given, got {q.shape[-1]}")
+    check_tensor("k_cache", cache, ("blocks", "page_size", heads, VALUE_DIM), (q.dtype,), q.device)
+    check_page_size("k_cache", cache)
+    check_tensor("k_rope_cache", rope_cache, (*cache.shape[:3], ROPE_DIM), (q.dtype,), q.device)
 
 
 def checked_bytes(name: str, cache: AnyTensor, key_format: Format, device: torch.device) -> AnyTensor:

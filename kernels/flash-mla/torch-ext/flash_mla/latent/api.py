@@ -59,6 +59,8 @@ def flash_mla_with_kvcache(
     extra_topk_length: Tensor | None = None,
     *,
     batch_invariant: bool = False,
+    cache_leftpad: Tensor | None = None,
+    k_rope_cache: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attend each query token to all of its request's cached tokens or, given `indices`, to the slots they name.
 
@@ -79,6 +81,9 @@ def flash_mla_with_kvcache(
             with a page size and a top-k of their own.
         topk_length, extra_topk_length: int32 [b], the leading indices to keep, clamped to [0, topk].
         batch_invariant: makes a request's bits independent of the rest of its batch. Slower for small batches.
+        cache_leftpad: int32 [b], the leading tokens to skip, which `cache_seqlens` counts too. Not with `indices`.
+        k_rope_cache: [blocks, page_size, h_kv, 64], the last channels of 16-bit keys whose first 512 are `k_cache`.
+            Not with an extra cache.
 
     Returns:
         `(out, lse)`: [b, s_q, h_q, 512] in q's dtype, and float32 [b, h_q, s_q], a natural logarithm.
@@ -98,15 +103,19 @@ def flash_mla_with_kvcache(
     if indices is None:
         if not (attn_sink is topk_length is extra_k_cache is extra_indices_in_kvcache is extra_topk_length is None):
             refuse_any(_SPARSE_ONLY, (attn_sink, topk_length, *extra), "indices")
-        decode, call = (
-            DENSE_DECODE,
-            DenseDecode(q, k_cache, block_table, cache_seqlens, softmax_scale, causal, invariant),
+        decode = DENSE_DECODE
+        call = DenseDecode(
+            q, k_cache, block_table, cache_seqlens, softmax_scale, causal, invariant, cache_leftpad, k_rope_cache
         )
     elif causal:
         raise ValueError("causal must be False when indices are given, got True")
+    elif cache_leftpad is not None:
+        raise ValueError("got cache_leftpad, which needs indices to be None")
     else:
         decode = SPARSE_DECODE
-        call = SparseDecode(q, k_cache, indices, topk_length, *extra, softmax_scale, attn_sink, is_fp8, invariant)
+        call = SparseDecode(
+            q, k_cache, indices, topk_length, *extra, softmax_scale, attn_sink, is_fp8, invariant, k_rope_cache
+        )
 
     config = config_of(q, k_cache, causal, is_fp8, indices, extra_k_cache, extra_indices_in_kvcache)
     if not metadata.have_initialized:

@@ -16,6 +16,7 @@ class Keys(NamedTuple):
     cache: Operand  # uint8 [blocks, page_size, 1, token_bytes], or 16-bit [blocks, page_size, 1, d]
     indices: Operand  # int32 [b, s_q, topk]
     lengths: Operand | None  # int32 [b]
+    rope_cache: Operand | None = None  # the last 64 channels, if `cache` has only 512 of 576; never with two scopes
 
 
 class SparseAttention(NamedTuple):
@@ -46,6 +47,8 @@ class DenseAttention(NamedTuple):
     out: Operand
     lse: Operand
     may_split: bool
+    leftpad: Operand | None  # int32 [b]
+    rope_cache: Operand | None  # the last 64 channels, if `cache` has only 512 of 576
 
     @property
     def longest(self) -> int:

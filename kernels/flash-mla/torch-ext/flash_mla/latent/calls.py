@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 import torch
 
 from .._runtime import AnyTensor, check_tensor, is_tensor
-from ..cache.formats import FP8_DTYPES, PLAIN_DTYPES, VALUE_DIM, Format, check_plain_cache, checked_bytes, format_for
+from ..cache.formats import (
+    FP8_DTYPES,
+    PLAIN_DTYPES,
+    VALUE_DIM,
+    Format,
+    check_plain_cache,
+    check_split_cache,
+    checked_bytes,
+    format_for,
+)
 from ..scale import checked_scale
 
 _MAIN_NAMES = ("k_cache", "indices", "topk_length")
@@ -48,20 +57,25 @@ class SparseDecode(NamedTuple):
     sink: AnyTensor
     is_fp8: bool
     batch_invariant: bool
+    rope_cache: AnyTensor = None
 
     def checked(self) -> "SparseDecode":
-        q, cache, indices, lengths, extra_cache, extra_indices, extra_lengths, scale, sink, is_fp8, invariant = self
+        q, cache, indices, lengths, extra_cache, extra_indices, extra_lengths, scale, sink, is_fp8, *_ = self
+        if is_fp8 or extra_cache is not None:
+            refuse_any(("k_rope_cache",), (self.rope_cache,), "is_fp8_kvcache=False and no extra_k_cache")
         check_tensor("q", q, ("b", "s_q", "h_q", "d"), (torch.bfloat16,) if is_fp8 else PLAIN_DTYPES)
         key_format = format_of_keys(q, is_fp8)
         scale = _decode_scale(scale, key_format)
         _check_sink(sink, q)
-        cache = _checked_cache(_MAIN_NAMES, q, (cache, indices, lengths), key_format)
+        cache = _checked_cache(_MAIN_NAMES, q, (cache, indices, lengths), key_format, self.rope_cache)
         extra = (extra_cache, extra_indices, extra_lengths)
         if extra_cache is not None and extra_indices is not None:
             extra = (_checked_cache(_EXTRA_NAMES, q, extra, key_format), extra_indices, extra_lengths)
         else:
             refuse_any(_EXTRA_NAMES, extra, "both extra_k_cache and extra_indices_in_kvcache")
-        return SparseDecode(q, cache, indices, lengths, *extra, scale, sink, is_fp8, invariant)
+        return SparseDecode(
+            q, cache, indices, lengths, *extra, scale, sink, is_fp8, self.batch_invariant, self.rope_cache
+        )
 
 
 class DenseDecode(NamedTuple):
@@ -72,18 +86,25 @@ class DenseDecode(NamedTuple):
     scale: Any
     causal: bool
     batch_invariant: bool
+    leftpad: AnyTensor = None
+    rope_cache: AnyTensor = None
 
     def checked(self) -> "DenseDecode":
-        q, cache, table, lengths, scale, causal, invariant = self
+        q, cache, table, lengths, scale, causal, invariant, leftpad, rope_cache = self
         check_tensor("q", q, ("b", "s_q", "h_q", "d"), PLAIN_DTYPES)
         scale = _decode_scale(scale, format_of_keys(q))
-        check_plain_cache("k_cache", cache, q, "h_kv")
+        if rope_cache is None:
+            check_plain_cache("k_cache", cache, q, "h_kv")
+        else:
+            check_split_cache(cache, rope_cache, q, "h_kv")
         batch, heads, kv_heads = q.shape[0], q.shape[2], cache.shape[2]
         if kv_heads < 1 or heads % kv_heads != 0:
             raise ValueError(f"k_cache must have a number of heads that divides q's {heads}, got {kv_heads}")
         check_tensor("block_table", table, (batch, "max_blocks"), (torch.int32,), q.device)
         check_tensor("cache_seqlens", lengths, (batch,), (torch.int32,), q.device)
-        return DenseDecode(q, cache, table, lengths, scale, causal, invariant)
+        if leftpad is not None:
+            check_tensor("cache_leftpad", leftpad, (batch,), (torch.int32,), q.device)
+        return DenseDecode(q, cache, table, lengths, scale, causal, invariant, leftpad, rope_cache)
 
 
 def format_of_keys(q: AnyTensor, is_fp8: bool = False) -> Format:
@@ -111,7 +132,9 @@ def _check_sink(sink: AnyTensor, q: AnyTensor) -> None:
         check_tensor("attn_sink", sink, (q.shape[-2],), (torch.float32,), q.device)
 
 
-def _checked_cache(names: tuple[str, ...], q: AnyTensor, scope: tuple[AnyTensor, ...], key_format: Format) -> AnyTensor:
+def _checked_cache(
+    names: tuple[str, ...], q: AnyTensor, scope: tuple[AnyTensor, ...], key_format: Format, rope_cache: AnyTensor = None
+) -> AnyTensor:
     """Check one cache with its indices and lengths, and return the cache, as uint8 if it is FP8."""
     (cache_name, indices_name, lengths_name), (cache, indices, lengths) = names, scope
     check_tensor(indices_name, indices, (q.shape[0], q.shape[1], "topk"), (torch.int32,), q.device)
@@ -121,5 +144,8 @@ def _checked_cache(names: tuple[str, ...], q: AnyTensor, scope: tuple[AnyTensor,
         return checked_bytes(cache_name, cache, key_format, q.device)
     if is_tensor(cache) and cache.dtype in FP8_DTYPES:
         raise ValueError(f"is_fp8_kvcache must be True when {cache_name} is {cache.dtype}, got False")
-    check_plain_cache(cache_name, cache, q, 1)
+    if rope_cache is None:
+        check_plain_cache(cache_name, cache, q, 1)
+    else:
+        check_split_cache(cache, rope_cache, q, 1)
     return cache

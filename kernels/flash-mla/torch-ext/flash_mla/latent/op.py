@@ -42,7 +42,7 @@ def _plan_prefill(plan: Plan, call: Prefill) -> list[Operand]:
 
 def _plan_sparse_decode(plan: Plan, call: SparseDecode) -> tuple[Operand, Operand]:
     call = call.checked()
-    scopes: tuple[Keys, ...] = (Keys(call.cache, call.indices, call.lengths),)
+    scopes: tuple[Keys, ...] = (Keys(call.cache, call.indices, call.lengths, call.rope_cache),)
     if call.extra_cache is not None:
         scopes += (Keys(call.extra_cache, call.extra_indices, call.extra_lengths),)
     key_format, (out, lse) = format_of_keys(call.q, call.is_fp8), _new_outputs(call.q)
@@ -52,15 +52,16 @@ def _plan_sparse_decode(plan: Plan, call: SparseDecode) -> tuple[Operand, Operan
 
 
 def _plan_dense_decode(plan: Plan, call: DenseDecode) -> tuple[Operand, Operand]:
-    q, cache, table, lengths, scale, causal, batch_invariant = call.checked()
+    q, cache, table, lengths, scale, causal, batch_invariant, leftpad, rope_cache = call.checked()
     batch, s_q, heads, head_dim = q.shape
     kv_heads = int(cache.shape[2])
     group = heads // kv_heads
     # All of a KV head's tokens and query heads become the rows of one query, so that its keys are read once.
     rows = q.view(batch, s_q, kv_heads, group, head_dim).transpose(1, 2).reshape(batch, kv_heads, s_q * group, head_dim)
     out, lse = _new_outputs(q)
+    causal_tokens, may_split = s_q if causal else 1, not batch_invariant
     attention = DenseAttention(
-        rows, cache, table, lengths, format_of_keys(q), scale, s_q if causal else 1, out, lse, not batch_invariant
+        rows, cache, table, lengths, format_of_keys(q), scale, causal_tokens, out, lse, may_split, leftpad, rope_cache
     )
     _PATHS.build(plan, attention)
     return _by_token(out, kv_heads), _by_token(lse, kv_heads).mT
@@ -90,9 +91,11 @@ SPARSE_DECODE = Operation(
     SparseDecode,
     _plan_sparse_decode,
     _trace_sparse_decode,
-    growing=("cache", "indices", "extra_cache", "extra_indices", "scale"),
+    growing=("cache", "indices", "extra_cache", "extra_indices", "scale", "rope_cache"),
 )
-DENSE_DECODE = Operation(DenseDecode, _plan_dense_decode, _trace_dense_decode, growing=("cache", "table", "scale"))
+DENSE_DECODE = Operation(
+    DenseDecode, _plan_dense_decode, _trace_dense_decode, growing=("cache", "table", "scale", "rope_cache")
+)
 
 torch.library.define(
     add_op_namespace_prefix("sparse_prefill"),
@@ -102,12 +105,12 @@ torch.library.define(
     add_op_namespace_prefix("sparse_decode"),
     "(Tensor q, Tensor cache, Tensor indices, Tensor? lengths,"
     " Tensor? extra_cache, Tensor? extra_indices, Tensor? extra_lengths, float scale, Tensor? sink,"
-    " bool is_fp8, bool batch_invariant) -> (Tensor, Tensor)",
+    " bool is_fp8, bool batch_invariant, Tensor? rope_cache=None) -> (Tensor, Tensor)",
 )
 torch.library.define(
     add_op_namespace_prefix("dense_decode"),
-    "(Tensor q, Tensor cache, Tensor table, Tensor lengths, float scale, bool causal, bool batch_invariant)"
-    " -> (Tensor, Tensor)",
+    "(Tensor q, Tensor cache, Tensor table, Tensor lengths, float scale, bool causal, bool batch_invariant,"
+    " Tensor? leftpad=None, Tensor? rope_cache=None) -> (Tensor, Tensor)",
 )
 torch.library.register_fake(add_op_namespace_prefix("sparse_prefill"), _prefill_outputs)
 torch.library.register_fake(add_op_namespace_prefix("sparse_decode"), _decode_outputs)

@@ -42,7 +42,7 @@ from .protocol import (
     weight_buffer,
 )
 from .schedule import Place, Schedule, record_split
-from .sources import Queries, count_blocks, key_rows, query_rows, read_indices, select
+from .sources import Queries, count_blocks, key_rows, query_rows, read_indices, rope_rows, select
 from .variant import BY_TABLE
 from .widen import SCALES_PANEL
 
@@ -90,6 +90,7 @@ def _copy_fp8(thread: tensor, rows: Rows, to_scales: tensor, slot: tensor, gate:
 @gluon.jit
 def _load_item(
     pipe: Pipeline,
+    scopes: gl.tuple,
     barriers: tensor,
     thread: tensor,
     cursor: Cursor,
@@ -127,6 +128,7 @@ def _load_item(
     if VARIANT.has_rope and not ROPE_FIRST:
         _load_previous_rope(pipe, barriers, thread, cursor, FORMAT)
     if VARIANT.has_rope and not FORMAT.is_fp8 and KIND == KEYS:
+        rows = rope_rows(scopes[0], rows)
         prefetch_line(rows, FORMAT.rope_start)  # its RoPE will have no time for a trip beyond L2
     return Cursor(shifted(cursor.item, 1), gl.to_tensor(note), rows)
 
@@ -169,14 +171,14 @@ def load(
         rows, to_scales = key_rows(scopes, selection, thread, first, index, VARIANT)
         index = read_indices(scopes, selection, _afresh(thread, cursor), first + 1, VARIANT)
         heads = query_rows(queries, _afresh(thread, cursor), batch, token)
-        cursor = _load_item(pipe, barriers, thread, cursor, heads, 0, 0, QUERY, QUERY, VARIANT)
+        cursor = _load_item(pipe, scopes, barriers, thread, cursor, heads, 0, 0, QUERY, QUERY, VARIANT)
 
         for block in range(first, last):
             note = gl.where(block == last - 1, target, KEYS)
             horizon = ()
             if VARIANT.lookup == BY_TABLE:
                 horizon = (selection.kept[0] - 64 * block, scopes[0].causal_tokens, scopes[0].group)
-            cursor = _load_item(pipe, barriers, thread, cursor, rows, to_scales, horizon, note, KEYS, VARIANT)
+            cursor = _load_item(pipe, scopes, barriers, thread, cursor, rows, to_scales, horizon, note, KEYS, VARIANT)
             if block == first:  # the tails wait for the previous segment's last scores; the keys need not
                 fresh = _afresh(thread, cursor)
                 _load_tails(pipe, barriers, fresh, query_rows(queries, fresh, batch, token), segment, VARIANT)
@@ -193,5 +195,5 @@ def load(
 
     # Widening runs two items ahead, so it looks one past the first STOP.
     for _ in range(2 if FORMAT.is_fp8 else 1):
-        cursor = _load_item(pipe, barriers, thread, cursor, nowhere, 0, 0, STOP, STOP, VARIANT)
+        cursor = _load_item(pipe, scopes, barriers, thread, cursor, nowhere, 0, 0, STOP, STOP, VARIANT)
     finish_copies()

@@ -1,7 +1,8 @@
 """The calls that the Hopper kernel takes, and the records that it reads.
 
 No binary is specialised on an integer, or on the alignment of indices, lengths or the sink. Another tensor stands in
-for each pointer that a call does not use, and is never accessed through it.
+for each pointer that a call does not use, and is never accessed through it. Only the left padding and a separate RoPE
+cache are left out when absent, and so make variants: the loader has no registers to spare for them.
 """
 
 from collections.abc import Sequence
@@ -25,9 +26,21 @@ Attention = SparseAttention | DenseAttention
 
 def declines(call: Attention, device: Device) -> str | None:
     if isinstance(call, DenseAttention):
-        return unreachable(call.q, [("k_cache", call.cache)])
+        return unreachable(call.q, [("k_cache", call.cache)]) or _out_of_step(call.cache, call.rope_cache)
     names = ("kv",) if call.is_prefill else ("k_cache", "extra_k_cache")
-    return unreachable(call.q, [(name, keys.cache) for name, keys in zip(names, call.scopes, strict=False)])
+    caches = [(name, keys.cache) for name, keys in zip(names, call.scopes, strict=False)]
+    return unreachable(call.q, caches) or _out_of_step(call.scopes[0].cache, call.scopes[0].rope_cache)
+
+
+def _out_of_step(cache: Operand, rope_cache: Operand | None) -> str | None:
+    """The loader has registers for one offset a key, from which it must find both parts."""
+    if rope_cache is None:
+        return None
+    if not is_aligned(rope_cache):
+        return "k_rope_cache's address or one of its strides is not a multiple of 16 bytes"
+    if any(cache.stride(dim) != 8 * rope_cache.stride(dim) and cache.shape[dim] > 1 for dim in range(3)):
+        return "k_rope_cache's strides are not an eighth of k_cache's, as they are when both are contiguous"
+    return None
 
 
 def unreachable(q: Operand, caches: Sequence[tuple[str, Operand]]) -> str | None:
@@ -80,8 +93,13 @@ def build(plan: Plan, call: Attention) -> None:
     _launch(plan, call, tuple(map(_listed, call.scopes)), lookup.value, division, call.sink, call.max_logits)
 
 
+def _if_given(x: Operand | None) -> tuple[Operand, ...]:
+    """Triton 3.6 cannot pass on a None that lies in a tuple of records."""
+    return () if x is None else (x,)
+
+
 def _listed(keys: Keys) -> ListedKeys:
-    cache, indices, lengths = keys
+    cache, indices, lengths, rope_cache = keys
     pages, page_size = cache.shape[:2]
     return ListedKeys(
         cache,
@@ -95,6 +113,7 @@ def _listed(keys: Keys) -> ListedKeys:
         topk=indices.shape[2],
         lengths=unaligned(indices if lengths is None else lengths),
         has_lengths=int(lengths is not None),
+        rope_cache=_if_given(rope_cache),
     )
 
 
@@ -113,6 +132,8 @@ def _paged(call: DenseAttention) -> PagedKeys:
         longest=call.longest,
         causal_tokens=call.causal_tokens,
         group=call.q.shape[2] // call.causal_tokens,
+        leftpad=tuple(map(unaligned, _if_given(call.leftpad))),
+        rope_cache=_if_given(call.rope_cache),
     )
 
 
@@ -128,6 +149,7 @@ def _launch(
     q, lse, workers = call.q, call.lse, division.workers
     batch, tokens, heads, _ = q.shape
     queries, head_tiles = batch * tokens, cdiv(heads, 64)
+    key_format = call.format._replace(rope_start=0) if scopes[0].rope_cache else call.format
     partials = merges = lse
     if division.splits:
         partials = lse.new_empty(2 * head_tiles * PARTIAL_SIZE.value * workers)
@@ -150,7 +172,7 @@ def _launch(
         scale=call.scale,
         outputs=varying(outputs),
         schedule=varying(Schedule(queries, division.share, division.overhead, merges)),
-        VARIANT=Variant(call.format, lookup, call.format.head_dim > VALUE_DIM, division.splits),
+        VARIANT=Variant(key_format, lookup, key_format.head_dim > VALUE_DIM, division.splits),
     )
     if division.splits:
         # Either way a thread has 16 loads in flight.

@@ -36,6 +36,7 @@ class ListedKeys(NamedTuple):
     topk: tensor
     lengths: tensor
     has_lengths: tensor
+    rope_cache: gl.tuple  # none or one, whose strides are an eighth of the cache's
 
 
 class PagedKeys(NamedTuple):
@@ -53,6 +54,8 @@ class PagedKeys(NamedTuple):
     longest: tensor  # what lengths are clamped to
     causal_tokens: tensor  # a query's heads form this many runs,
     group: tensor  # each this long
+    leftpad: gl.tuple  # none or one
+    rope_cache: gl.tuple  # likewise; its strides are an eighth of the cache's
 
 
 class Selection(NamedTuple):
@@ -62,6 +65,7 @@ class Selection(NamedTuple):
     kept: gl.tuple
     main_blocks: tensor
     token: tensor
+    skipped: gl.tuple  # the request's left padding, if the call has any
 
 
 @gluon.jit
@@ -70,6 +74,14 @@ def query_rows(queries: Queries, thread: tensor, batch: tensor, token: tensor) -
     head = gl.program_id(0) * 64 + row_of(thread)
     offset = gl.where(head < queries.heads, (head * queries.head_stride).to(gl.uint32), HOLE)
     return Rows(queries.data.to(gl.int64) + start * 16, offset)
+
+
+@gluon.jit
+def _skipped_keys(scopes: gl.tuple, batch: tensor, VARIANT: constexpr) -> gl.tuple:
+    keys, skipped = scopes[0], ()
+    if VARIANT.lookup == BY_TABLE and len(keys.leftpad) == 1:
+        skipped = (gl.minimum(gl.maximum(gl.load(keys.leftpad[0] + batch), 0), keys.longest),)
+    return skipped
 
 
 @gluon.jit
@@ -82,6 +94,9 @@ def kept_keys(scopes: gl.tuple, batch: tensor, VARIANT: constexpr) -> gl.tuple:
             most = scopes[i].topk
             length = gl.load(scopes[i].lengths + batch, mask=scopes[i].has_lengths != 0, other=most)
         kept += (gl.minimum(gl.maximum(length, 0), most),)
+    skipped = _skipped_keys(scopes, batch, VARIANT)
+    if len(skipped) == 1:
+        kept = (gl.maximum(kept[0] - skipped[0], 0),)
     return kept
 
 
@@ -104,7 +119,7 @@ def select(scopes: gl.tuple, batch: tensor, token: tensor, VARIANT: constexpr) -
             start = batch.to(gl.int64) * scopes[i].batch_stride + token.to(gl.int64) * scopes[i].token_stride
             starts += (scopes[i].indices + start,)
     kept = kept_keys(scopes, batch, VARIANT)
-    return Selection(starts, kept, gl.cdiv(kept[0], 64), token)
+    return Selection(starts, kept, gl.cdiv(kept[0], 64), token, _skipped_keys(scopes, batch, VARIANT))
 
 
 @gluon.jit
@@ -113,11 +128,18 @@ def _positions(thread: tensor, block: tensor) -> tensor:
 
 
 @gluon.jit
+def _past_padding(selection: Selection, position: tensor) -> tensor:
+    if len(selection.skipped) == 1:
+        position += selection.skipped[0].to(gl.uint32)
+    return position
+
+
+@gluon.jit
 def read_indices(scopes: gl.tuple, selection: Selection, thread: tensor, block: tensor, VARIANT: constexpr) -> tensor:
     """Each thread's index or page, unsigned, so that negative ones and those past the end all lie beyond any cache."""
     if VARIANT.lookup == BY_TABLE:
         position = _positions(thread, block)
-        entry = selection.starts[0] + position // scopes[0].page_size.to(gl.uint32)
+        entry = selection.starts[0] + _past_padding(selection, position) // scopes[0].page_size.to(gl.uint32)
         return gl.load(entry, mask=position < selection.kept[0], other=-1).to(gl.uint32)
     else:
         return _read_listed(selection, thread, block)
@@ -139,16 +161,24 @@ def key_rows(
 ) -> gl.tuple:
     """A block's rows, and how far into each its scales lie, in 8 bytes."""
     if VARIANT.lookup == BY_TABLE:
-        return _paged_rows(scopes[0], selection.token, thread, block, index), gl.zeros_like(index)
+        return _paged_rows(scopes[0], selection, thread, block, index), gl.zeros_like(index)
     else:
         return _listed_rows(scopes[0], scopes[len(scopes) - 1], block >= selection.main_blocks, index, VARIANT)
 
 
 @gluon.jit
-def _paged_rows(keys: PagedKeys, kv_head: tensor, thread: tensor, block: tensor, page: tensor) -> Rows:
-    head_offset = (kv_head * keys.head_stride).to(gl.uint32)
+def rope_rows(keys: PagedKeys | ListedKeys, rows: Rows) -> Rows:
+    """The rows that hold these keys' RoPE channels."""
+    if len(keys.rope_cache) == 1:
+        rows = Rows(keys.rope_cache[0].to(gl.int64), gl.where(rows.offset == HOLE, rows.offset, rows.offset >> 3))
+    return rows
+
+
+@gluon.jit
+def _paged_rows(keys: PagedKeys, selection: Selection, thread: tensor, block: tensor, page: tensor) -> Rows:
+    head_offset = (selection.token * keys.head_stride).to(gl.uint32)  # dense decode's "tokens" are KV heads
     page_offset = page * keys.page_stride.to(gl.uint32)
-    row = _positions(thread, block) % keys.page_size.to(gl.uint32)
+    row = _past_padding(selection, _positions(thread, block)) % keys.page_size.to(gl.uint32)
     offset = page_offset + row * keys.row_stride.to(gl.uint32) + head_offset
     return Rows(keys.cache.to(gl.int64), gl.where(page < keys.pages.to(gl.uint32), offset, HOLE))
 

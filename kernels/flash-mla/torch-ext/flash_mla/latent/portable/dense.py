@@ -31,17 +31,28 @@ class PagedKeys(NamedTuple):
     page_size: Any
     table: Any
     table_stride: Any
+    rope_cache: Strided | None
 
 
 class Requests(NamedTuple):
     count: Any
     lengths: Any
     longest: Any  # what lengths are clamped to
+    leftpad: Any  # or None
+
+
+@triton.jit
+def _read_clamped(requests: Requests, counts: tl.tensor, numbers: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.load(counts + numbers, numbers < requests.count, 0), 0), requests.longest)
 
 
 @triton.jit
 def _read_lengths(requests: Requests, numbers: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(tl.load(requests.lengths + numbers, numbers < requests.count, 0), 0), requests.longest)
+    """Of the keys that are attended to, and so without the padding."""
+    lengths = _read_clamped(requests, requests.lengths, numbers)
+    if requests.leftpad is not None:
+        lengths = tl.maximum(lengths - _read_clamped(requests, requests.leftpad, numbers), 0)
+    return lengths
 
 
 @triton.jit(do_not_specialize=["spare"])
@@ -107,6 +118,8 @@ def attend_part(
         query_rope = tl.load(query_starts + rope_channels, live[:, None], 0.0)
 
     length = _read_lengths(requests, request)
+    if requests.leftpad is not None:
+        leftpad = _read_clamped(requests, requests.leftpad, request)
     row_lengths = length - (causal_tokens - 1 - row_ids // (rows // causal_tokens))
     table = source.table + request.to(tl.int64) * source.table_stride
     page_stride, key_stride, head_stride = source.cache.strides
@@ -115,13 +128,20 @@ def attend_part(
     state = begin(BLOCK_ROWS)
     for step in range(part * share, tl.minimum(part * share + share, steps)):
         positions = step * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
-        page = tl.load(table + positions // source.page_size, positions < length, -1)
+        tokens = positions
+        if requests.leftpad is not None:
+            tokens += leftpad
+        page = tl.load(table + tokens // source.page_size, positions < length, -1)
         cached = ((page >= 0) & (page < source.pages))[:, None]
-        offsets = page.to(tl.int64) * page_stride + (positions % source.page_size).to(tl.int64) * key_stride
+        offsets = page.to(tl.int64) * page_stride + (tokens % source.page_size).to(tl.int64) * key_stride
         starts = source.cache.data + kv_head * head_stride + offsets[:, None]
         keys = tl.load(starts + channels, cached, 0.0)
         scores = tl.dot(query, tl.trans(keys))
-        if FORMAT.head_dim > 512:
+        if source.rope_cache is not None:
+            rope_starts = address(source.rope_cache, (page, tokens % source.page_size, kv_head))
+            keys_rope = tl.load(rope_starts[:, None] + tl.arange(0, 64)[None, :], cached, 0.0)
+            scores = tl.dot(query_rope, tl.trans(keys_rope), scores)
+        elif FORMAT.head_dim > 512:
             scores = tl.dot(query_rope, tl.trans(tl.load(starts + rope_channels, cached, 0.0)), scores)
         visible = positions[None, :] < row_lengths[:, None]
         state = absorb(state, scores, scale, visible, keys)

@@ -31,8 +31,12 @@ def _new_partials(lse: Operand, count: int) -> Partials:
     return Partials(lse.new_empty(count, VALUE_DIM), lse.new_empty(count, 2))
 
 
+def _rows_of(rope_cache: Operand | None) -> Strided | None:
+    return None if rope_cache is None else Strided.of_rows(rope_cache)
+
+
 def _scope(keys: Keys, topk: int, is_fp8: bool) -> Scope:
-    cache, indices, lengths = keys
+    cache, indices, lengths, _ = keys
     return Scope(
         Pages.of(cache),
         row_stride=0 if is_fp8 or cache.shape[1] == 1 else cache.stride(1),
@@ -67,6 +71,7 @@ def _build_sparse(plan: Plan, call: SparseAttention) -> None:
         scale=call.scale,
         main=_scope(main, topk, is_fp8),
         extra=_scope(extra, extra_topk, is_fp8),
+        rope_cache=_rows_of(main.rope_cache),
         partials=partials,
         outputs=outputs,
         FORMAT=call.format,
@@ -99,7 +104,9 @@ def _build_dense(plan: Plan, call: DenseAttention) -> None:
     request_tiles, request_lines = kv_heads * cdiv(rows, tiles.heads), kv_heads * rows
     spare = choose_spare_parts(request_tiles * tiles.heads, call.longest, device) if call.may_split else 0
 
-    requests, outputs = varying(Requests(batch, unaligned(call.lengths), call.longest)), Outputs(call.out, lse)
+    requests = varying(Requests(batch, unaligned(call.lengths), call.longest, unaligned(call.leftpad)))
+    pages, page_size, table_stride = varying((*cache.shape[:2], table.stride(0)))
+    outputs = Outputs(call.out, lse)
     spares_before, partials = call.lengths, Partials(lse, lse)
     if spare:
         spares_before, partials = call.lengths.new_empty(batch + 1), _new_partials(lse, 2 * spare * request_lines)
@@ -111,7 +118,9 @@ def _build_dense(plan: Plan, call: DenseAttention) -> None:
         ((batch + spare) * request_tiles,),
         Options(tiles.warps, tiles.stages),
         queries=Rows(Strided.of_rows(call.q), *varying((kv_heads, rows, call.causal_tokens))),
-        source=PagedKeys(Strided.of_rows(cache), *varying((*cache.shape[:2], unaligned(table), table.stride(0)))),
+        source=PagedKeys(
+            Strided.of_rows(cache), pages, page_size, unaligned(table), table_stride, _rows_of(call.rope_cache)
+        ),
         requests=requests,
         scale=call.scale,
         spare=spare,

@@ -47,6 +47,7 @@ def attend_split(
     scale: tl.tensor,
     main: Scope,
     extra: Scope,
+    rope_cache: Strided | None,
     partials: Partials,
     outputs: Outputs,
     FORMAT: tl.constexpr,
@@ -101,7 +102,10 @@ def attend_split(
             keys, keys_rope = load_keys(pages, rows, page_size, valid, FORMAT, ALIGNED, NATIVE_FP8)
         else:
             keys = tl.load(starts + channels, valid[:, None], 0.0)
-            if FORMAT.head_dim > 512:
+            if rope_cache is not None:
+                rope_starts = address(rope_cache, (slots // page_size, slots % page_size))
+                keys_rope = tl.load(rope_starts[:, None] + tl.arange(0, 64)[None, :], valid[:, None], 0.0)
+            elif FORMAT.head_dim > 512:
                 keys_rope = tl.load(starts + rope_channels, valid[:, None], 0.0)
 
         scores = tl.dot(query, tl.trans(keys))
