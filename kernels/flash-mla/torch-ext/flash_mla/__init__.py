@@ -6,6 +6,7 @@ from .cache.api import allocate_k_cache, append_k_cache, dequantize_k_cache, qua
 from .latent.api import flash_mla_sparse_fwd, flash_mla_with_kvcache
 from .latent.metadata import FlashMLASchedMeta, get_mla_metadata
 from .latent_backward import op as _latent_backward  # noqa: F401 (it registers the op)
+from .misuse import missing_attribute as __getattr__  # noqa: F401
 from .varlen.api import flash_attn_varlen_func, flash_attn_varlen_kvpacked_func, flash_attn_varlen_qkvpacked_func
 
 __all__ = [
