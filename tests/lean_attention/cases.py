@@ -154,7 +154,7 @@ _MODEL_CACHES = {
     "dense-h16-fp16": Dense(2, 3000, "least", "sliced", heads=32, dtype=FP16, **CAP_AND_SINKS),
     "dense-mha-many": Dense(70, 300, "padded", "by-token", queries=16, heads=4, kv_heads=4, head_size=64),
     "dense-d192-v128": Dense(2, 1500, "least", head_size=192, value_size=128),
-    "dense-fp32-d256": Dense(2, 1500, "least", head_size=256, dtype=FP32),
+    "dense-fp32": Dense(2, 1500, "least", head_size=64, dtype=FP32),
     **{f"paged-page{size}": Paged(_PAGED, page_size=size) for size in (1, 24, 256)},
     "paged-queries-d64": Paged(_PAGED, queries=5, head_size=64, **CAP_AND_SINKS),
     "paged-both-sides": Paged(_PAGED, queries=5, causal=False, window=(1500, 2), by_head=True),

@@ -92,6 +92,12 @@ def test_output_attentions_gives_the_weights(name, device):
     assert_close(*(each(**inputs, output_attentions=True).attentions for each in (on_kernel(stock, name), stock)))
 
 
+def test_a_model_that_would_invert_a_bool_mask_is_refused(name, device):
+    model = on_kernel(tiny_model("deepseek_v4", device, moe_intermediate_size=8, n_routed_experts=8), name)
+    with pytest.raises(ValueError, match="got DeepseekV4Attention"):
+        model(**prompts(device))
+
+
 def generate_batch(model, requests, **options):
     config = transformers.ContinuousBatchingConfig(num_blocks=64, page_size=8, max_batch_tokens=16, **options)
     settings = transformers.GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1, pad_token_id=0)

@@ -66,7 +66,7 @@ def _visit(name: str, module: Any, owner: PreTrainedModel | None, changes: Chang
     """Whether the module, or one in it, has been accounted for. `owner` is the innermost model around it."""
     if hasattr(module, "expand_kv") or isinstance(vars(module).get("config"), RoutingConfig):
         return True
-    usage = usage_of(type(module))
+    usage = usage_of(module.__class__)
     if usage is not None:
         if reason := _obstacle(module, usage, owner):
             changes.leave(name, reason)

@@ -26,7 +26,7 @@ class Usage:
 
 
 @functools.cache
-def usage_of(module_class: type[Any]) -> Usage | None:
+def usage_of(module_class: Any) -> Usage | None:
     """None for a class whose `forward` does not ask the interface for a function."""
     forward = inspect.unwrap(module_class.forward)
     if not inspect.isfunction(forward) or "get_interface" not in forward.__code__.co_names:

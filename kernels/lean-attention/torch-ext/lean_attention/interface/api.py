@@ -17,6 +17,8 @@ supports_flash_attn = True
 
 # Each query token reads the cache for itself, so many are a prefill.
 _MOST_DECODED_QUERIES = 16
+# It writes -inf into its mask to hide a key. Transformers makes our masks bool, where that means the opposite.
+_NEEDS_ADDITIVE_MASKS = ("DeepseekV4Attention",)
 
 
 def flash_attn_forward(
@@ -63,6 +65,8 @@ def flash_attn_forward(
     """
     if indices is not None or block_indices is not None:
         _refuse("it has no sparse attention", indices=indices, block_indices=block_indices)
+    if type(module).__name__ in _NEEDS_ADDITIVE_MASKS:
+        raise ValueError(f"module must work with SDPA's masks, got {type(module).__name__}; use 'eager' attention")
     if query.ndim != 4 or key.ndim != 4 or value.ndim != 4:
         got = f"shapes {list(query.shape)}, {list(key.shape)} and {list(value.shape)}"
         raise ValueError(f"query, key and value must have four dimensions, got {got}")
