@@ -6,13 +6,14 @@ It needs `transformers`, and a model that is already downloaded:
     PYTHONPATH=tools python examples/quantize_language_model.py
 
 The default text is the Python Language Reference, by the Python Software Foundation, as `pydoc` ships it.
-Without a GPU it runs in Triton's interpreter, which takes hours.
+Without a GPU, pass `--reference`: the kernels would take hours in Triton's interpreter.
 """
 
 import argparse
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from types import ModuleType
@@ -51,10 +52,25 @@ def calibrate(model: nn.Module, windows: Tensor) -> dict[str, Tensor]:
     return scales
 
 
-def quantized(model: nn.Module, nvfp4: ModuleType, input_scales: Mapping[str, Tensor]) -> nn.Module:
+class ReferenceLinear(nn.Module):
+    """What `NVFP4Linear.from_linear` computes, in plain torch."""
+
+    def __init__(self, reference: ModuleType, linear: nn.Linear, input_scale: Tensor | None) -> None:
+        super().__init__()
+        weight = linear.weight.detach()
+        weight_scale = 2688 / weight.abs().max().float()
+        alpha = 1 / (weight_scale if input_scale is None else weight_scale * input_scale)
+        self.operands = (*reference.nvfp4_quantize(weight, weight_scale), alpha, linear.bias, input_scale)
+        self.multiply = reference.linear_fp4
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.multiply(x, *self.operands)
+
+
+def quantized(model: nn.Module, make_layer: Callable[..., nn.Module], input_scales: Mapping[str, Tensor]) -> nn.Module:
     model = copy.deepcopy(model)
     for name, layer in tqdm(linear_layers(model).items(), unit="layer", leave=False):
-        model.set_submodule(name, nvfp4.NVFP4Linear.from_linear(layer, input_scales.get(name)))
+        model.set_submodule(name, make_layer(layer, input_scales.get(name)))
     return model
 
 
@@ -64,6 +80,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="a UTF-8 file")
     parser.add_argument("--windows", type=int, default=8, help="how many are scored; one more calibrates")
     parser.add_argument("--length", type=int, default=1024, help="tokens in a window")
+    parser.add_argument("--reference", action="store_true", help="use the kernels' twins in plain torch")
     options = parser.parse_args()
     text = options.text.read_text(encoding="utf-8") if options.text else "\n".join(topics.values())
 
@@ -78,9 +95,10 @@ def main() -> None:
         windows = torch.tensor(tokens[:wanted], device=device).view(-1, options.length)
         model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16).to(device)
         scored, input_scales, nvfp4 = windows[:-1], calibrate(model, windows[-1:]), load("nvfp4")
+        make_layer = partial(ReferenceLinear, nvfp4.reference) if options.reference else nvfp4.NVFP4Linear.from_linear
         print(f"bfloat16                  {perplexity(model, scored):.2f}")
-        print(f"NVFP4 weights             {perplexity(quantized(model, nvfp4, {}), scored):.2f}")
-        print(f"NVFP4 weights and inputs  {perplexity(quantized(model, nvfp4, input_scales), scored):.2f}")
+        print(f"NVFP4 weights             {perplexity(quantized(model, make_layer, {}), scored):.2f}")
+        print(f"NVFP4 weights and inputs  {perplexity(quantized(model, make_layer, input_scales), scored):.2f}")
 
 
 if __name__ == "__main__":

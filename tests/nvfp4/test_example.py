@@ -1,4 +1,5 @@
 import runpy
+from functools import partial
 
 import pytest
 import torch
@@ -20,8 +21,12 @@ def test_quantising_a_language_model_moves_its_perplexity_a_little(nvfp4, device
     )
 
     before = example["perplexity"](model, windows)
-    quantized = example["quantized"](model, nvfp4, example["calibrate"](model, windows) if calibrated else {})
+    input_scales = example["calibrate"](model, windows) if calibrated else {}
+    quantized = example["quantized"](model, nvfp4.NVFP4Linear.from_linear, input_scales)
+    in_torch = example["quantized"](model, partial(example["ReferenceLinear"], nvfp4.reference), input_scales)
 
     layers = [module for module in quantized.modules() if isinstance(module, nvfp4.NVFP4Linear)]
     assert len(layers) == 7 and all((layer.input_global_scale_bits is not None) == calibrated for layer in layers)
-    assert 0 < abs(example["perplexity"](quantized, windows) / before - 1) < 0.15
+    after = example["perplexity"](quantized, windows)
+    assert 0 < abs(after / before - 1) < 0.15
+    assert example["perplexity"](in_torch, windows) == pytest.approx(after, rel=0.01)
