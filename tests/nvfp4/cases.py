@@ -128,7 +128,14 @@ PROBED = {
     "probe-chunked": RowSplit("_mm_fp4_chunked", Product(133, 48, 128)),
 }
 
-UNPROBED = {"_mm_fp4_row_chunks": "returns views, and launches nothing", "_register_ops_once": "takes no tensor"}
+UNPROBED = {
+    "_mm_fp4_row_chunks": "returns views, and launches nothing",
+    "_register_ops_once": "takes no tensor",
+    "gemm": "takes a record, and hands it to linear_fp4",
+    "pack": "hands a contiguous matrix to nvfp4_quantize",
+    "share_input": "takes no tensor",
+    "swizzled_sf_shape": "takes no tensor",
+}
 
 CONTIGUOUS_ONLY = []
 

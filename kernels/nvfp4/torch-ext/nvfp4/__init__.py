@@ -5,6 +5,7 @@ from ._ops import ops
 from ._runtime import explain, warm_up
 from .layouts import SfLayout
 from .modules import NVFP4Linear
+from .packed import PackedWeight, gemm, pack, swizzled_sf_shape
 from .product.api import linear_fp4, mm_fp4
 from .quantization.api import (
     block_scale_interleave,
@@ -14,9 +15,11 @@ from .quantization.api import (
     nvfp4_quantize,
 )
 from .row_split import _mm_fp4, _mm_fp4_chunked, _mm_fp4_row_chunks, _mm_fp4_row_split, _register_ops_once
+from .sharing import share_input
 
 __all__ = [
     "NVFP4Linear",
+    "PackedWeight",
     "SfLayout",
     "_mm_fp4",
     "_mm_fp4_chunked",
@@ -27,12 +30,16 @@ __all__ = [
     "e2m1_and_ufp8sf_scale_to_float",
     "explain",
     "fp4_quantize",
+    "gemm",
     "linear_fp4",
     "mm_fp4",
     "nvfp4_block_scale_interleave",
     "nvfp4_quantize",
     "ops",
+    "pack",
     "reference",
     "row_split",
+    "share_input",
+    "swizzled_sf_shape",
     "warm_up",
 ]

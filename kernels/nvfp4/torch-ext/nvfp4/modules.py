@@ -1,7 +1,7 @@
 """A linear layer with NVFP4 weights."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +13,13 @@ from .layouts import BLOCK, SfLayout, scale_shape
 from .operands import FLOATS, check_depth, check_option, checked_global_scale, factor_tensor
 from .product.linear import LINEAR, Linear
 from .quantization.api import nvfp4_quantize
+from .quantization.global_scale import global_scale_of
 from .weight import DecodedWeight
 
-# Weights below 2e-33 would otherwise take it, or its reciprocal, out of float32's range.
-_LARGEST_GLOBAL_SCALE = 2.0**120
+if TYPE_CHECKING:
+    from .sharing import Round
+
+_READ_ONLY = "NVFP4Linear.weight cannot be replaced or tied: make a new layer with from_linear"
 
 
 def _at_most_float32(tensor: Tensor) -> Tensor:
@@ -35,9 +38,11 @@ class NVFP4Linear(nn.Module):
     alpha_bits: Tensor
     input_global_scale_bits: Tensor | None
     bias: nn.Parameter | None
-    # Defaults of the class, since older pickles hold neither.
+    # Defaults of the class, since older pickles hold none of them.
     _weight_dtype = torch.bfloat16
     _borrowed_address: int | None = None
+    _round: "Round | None" = None
+    _place = 0  # in that round
 
     def __init__(
         self,
@@ -105,8 +110,7 @@ class NVFP4Linear(nn.Module):
             raise TypeError(f"linear must be an nn.Linear, got {type(linear).__name__}")
         check_depth("linear.weight", linear.in_features)
         weight = _at_most_float32(linear.weight.detach()).contiguous()
-        largest = weight.abs().max().float()
-        global_scale = torch.where(largest > 0, checkpoints.LARGEST_VALUE / largest, 1).clamp(max=_LARGEST_GLOBAL_SCALE)
+        global_scale = global_scale_of("linear.weight", weight)
         product, input_scale = global_scale, None
         if input_global_scale is not None:
             checked = checked_global_scale("input_global_scale", input_global_scale, weight.device)
@@ -117,8 +121,6 @@ class NVFP4Linear(nn.Module):
         if linear.bias is not None:
             bias = _at_most_float32(linear.bias.detach()).clone().requires_grad_(linear.bias.requires_grad)
         if not weight.is_meta:
-            if not largest.isfinite():
-                raise ValueError(f"linear.weight must be finite, but holds {largest.item()}")
             if bias is not None:
                 checkpoints.check_bias("linear.bias", bias)
             if input_scale is not None:
@@ -142,6 +144,16 @@ class NVFP4Linear(nn.Module):
             layer.bias = nn.Parameter(bias, bias.requires_grad)
         return layer
 
+    def to_checkpoint(self, name: str = "") -> dict[str, Tensor]:
+        """The layer's tensors under `name`, as compressed-tensors stores them. They may share its memory."""
+        if not isinstance(name, str):
+            raise TypeError(f"name must be a string, got {name!r}")
+        alpha, bits = self.alpha_bits.view(torch.float32), self.input_global_scale_bits
+        input_scale = None if bits is None else bits.view(torch.float32)
+        return checkpoints.export_layer(
+            checkpoints.Weights(self.codes, self.scales, alpha, self.bias, input_scale), name
+        )
+
     @property
     def weight(self) -> Tensor:
         """Read-only [N, K]. Its shape, dtype and device cost nothing; an operation on its values decodes them."""
@@ -158,7 +170,18 @@ class NVFP4Linear(nn.Module):
         if torch.compiler.is_compiling():
             return decode()  # which the compiler drops, unless the values are used
         like = torch.empty(self.out_features, self.in_features, dtype=dtype, device="meta")
-        return DecodedWeight(like, codes.device, decode)
+        weight = DecodedWeight(like, codes.device, decode)
+        weight._owner = id(self)
+        return weight
+
+    @weight.setter
+    def weight(self, value: Any) -> None:
+        if not self._stands_for_weight(value):
+            raise AttributeError(_READ_ONLY)
+
+    def _stands_for_weight(self, value: Any) -> bool:
+        """Given a model's state, `functional_call` assigns the marker, and then the weight that it had read."""
+        return checkpoints.is_weight_marker(value) or getattr(value, "_owner", None) == id(self)
 
     def forward(self, x: Any = None, *, input: Tensor | None = None) -> Tensor:
         """`input` is `nn.Linear`'s name for `x`."""
@@ -166,8 +189,11 @@ class NVFP4Linear(nn.Module):
             if x is not None:
                 raise TypeError("x and input are one argument, but both were given")
             x = input
+        given = x
         if _is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
+        if self._round is not None and (out := self._round.take(self._place, given, x)) is not None:
+            return out
         # Reading the five as attributes would take a tenth of the call's time.
         buffers = self._buffers
         try:
@@ -180,7 +206,7 @@ class NVFP4Linear(nn.Module):
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name == "weight":
-            raise AttributeError("NVFP4Linear.weight cannot be replaced or tied: make a new layer with from_linear")
+            raise AttributeError(_READ_ONLY)
         super().register_parameter(name, param)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "NVFP4Linear":
@@ -197,7 +223,14 @@ class NVFP4Linear(nn.Module):
         self._weight_dtype = dtype
         return self
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if prefix:
+            destination[f"{prefix}weight"] = checkpoints.weight_marker(self.codes.device)
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        if self._stands_for_weight(state_dict.get(f"{prefix}weight")):
+            del state_dict[f"{prefix}weight"]  # torch has made a copy of the caller's
         try:
             checkpoints.check_state(state_dict, prefix, self._buffers, (self.out_features, self.in_features))
         except ValueError as error:

@@ -8,14 +8,14 @@ import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-_BUILD = re.compile(r"_nvfp4_[a-z]+_[0-9a-f]+(\.modules)?")
+_BUILD = re.compile(r"_nvfp4_[a-z]+_[0-9a-f]+(\.modules|\.sharing)?")
 
 
 class _OtherBuilds:
     """Stands last among Python's finders, so a build that is loaded keeps its own class."""
 
-    def __init__(self, layer_class: type) -> None:
-        self.layer_class = layer_class
+    def __init__(self) -> None:
+        self.classes: dict[str, type] = {}
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         return ModuleSpec(name, self, is_package=True) if _BUILD.fullmatch(name) else None  # type: ignore[arg-type]
@@ -24,8 +24,13 @@ class _OtherBuilds:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        setattr(module, self.layer_class.__name__, self.layer_class)
+        vars(module).update(self.classes)
 
 
-def accept_other_builds(layer_class: type) -> None:
-    sys.meta_path.append(_OtherBuilds(layer_class))
+_FINDER = _OtherBuilds()
+
+
+def accept_other_builds(*classes: type) -> None:
+    _FINDER.classes |= {each.__name__: each for each in classes}
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.append(_FINDER)

@@ -18,6 +18,18 @@ _DTYPES = {
 }
 
 
+def weight_marker(device: torch.device) -> Tensor:
+    """Stands under `weight` in a model's state, so that a loader which expects an `nn.Linear` stops at its shape.
+
+    With no such key, `from_pretrained` takes the weight for missing, and fills it with random numbers.
+    """
+    return torch.zeros(1, dtype=torch.uint8, device=device)
+
+
+def is_weight_marker(value: object) -> bool:
+    return isinstance(value, Tensor) and value.shape == (1,) and value.dtype == torch.uint8
+
+
 def check_state(
     state: Mapping[str, Any], prefix: str, buffers: Mapping[str, Tensor | None], shape: tuple[int, int]
 ) -> None:

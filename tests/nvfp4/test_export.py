@@ -1,0 +1,47 @@
+"""What a layer is saved as for other readers."""
+
+import pytest
+import torch
+from torch import nn
+
+from .checkpoint_tools import quantized
+
+
+@pytest.mark.parametrize("input_scale", [None, 613.7])
+def test_a_layer_comes_back_from_its_checkpoint(nvfp4, device, input_scale):
+    layer = nvfp4.NVFP4Linear.from_linear(nn.Linear(48, 20, device=device), input_scale)
+    tensors = layer.to_checkpoint("up")
+    assert tensors["up.weight_scale"].shape == (20, 3) and ("up.input_global_scale" in tensors) == bool(input_scale)
+    loaded = nvfp4.NVFP4Linear.from_checkpoint(tensors, "up")
+    torch.testing.assert_close(loaded.state_dict(), layer.state_dict(), rtol=0, atol=0)
+
+
+def test_every_alpha_that_a_global_scale_gives_is_found_again(nvfp4, device):
+    scales = torch.randn(300, 2, 1, generator=torch.Generator().manual_seed(0)).mul(4).exp().to(device)
+    for weight_scale, input_scale in scales:
+        alpha = 1 / (weight_scale * input_scale)
+        found, result = nvfp4.checkpoints.nearest_storable(alpha, input_scale)
+        assert result == alpha == 1 / (found * input_scale)
+
+
+def test_a_fused_layer_has_no_one_global_scale(nvfp4):
+    tensors = quantized(nvfp4, 16, 32, "q")[0] | quantized(nvfp4, 20, 32, "k")[0]
+    with pytest.raises(ValueError, match="qk has 2 global scales"):
+        nvfp4.NVFP4Linear.from_checkpoint(tensors, "q", "k").to_checkpoint("qk")
+
+
+def test_a_models_state_does_not_pass_for_that_of_plain_layers(nvfp4, device):
+    model = nn.Sequential(nvfp4.NVFP4Linear.from_linear(nn.Linear(32, 8, device=device)))
+    state, x = model.state_dict(), torch.ones(1, 32, device=device).half()
+    with pytest.raises(RuntimeError, match=r"size mismatch for 0\.weight"):
+        nn.Sequential(nn.Linear(32, 8)).load_state_dict(state, strict=False)
+    released = {key: value for key, value in state.items() if key != "0.weight"}
+    for each in (state, released):
+        empty = nn.Sequential(nvfp4.NVFP4Linear(32, 8, device=device))
+        assert torch.equal(torch.func.functional_call(empty, dict(each), x), model(x))
+        empty.load_state_dict(each)
+        assert torch.equal(empty[0].codes, model[0].codes)
+    with pytest.raises(RuntimeError, match=r'Unexpected key.*"0\.weight"'):
+        model.load_state_dict(state | {"0.weight": torch.zeros(8, 32)})
+    with pytest.raises(AttributeError, match="cannot be replaced or tied"):
+        model[0].weight = empty[0].weight
