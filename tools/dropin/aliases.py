@@ -12,19 +12,26 @@ from typing import Any
 from .cached import load
 from .upstreams import ALIASES
 
+_TRANSFORMERS = "transformers"
+
 
 def install(*names: str) -> None:
     """Give the upstreams' modules these kernels' functions, whether or not the upstreams are installed.
 
     Args:
         names: kernels, such as "flash-mla", or import paths, such as "flashinfer". With none, all of them.
+            "transformers", which counts only when named, makes `from_pretrained` keep NVFP4 checkpoints in 4 bits.
 
     Call it before those modules are imported. Later it still changes them, but not what was imported from them.
     """
-    paths = {path for name in names for path in _paths_of(name)} if names else set(ALIASES)
+    paths = {path for name in names if name != _TRANSFORMERS for path in _paths_of(name)} if names else set(ALIASES)
+    if _TRANSFORMERS in names:
+        from .adapters.transformers.nvfp4.registration import register
+
+        register()
     added = paths - _FINDER.paths
     _FINDER.paths |= added
-    if _FINDER not in sys.meta_path:
+    if paths and _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
     for path in sorted(added & sys.modules.keys()):
         _overlay(sys.modules[path], path)
@@ -34,7 +41,7 @@ def _paths_of(name: str) -> list[str]:
     paths = [path for path, alias in ALIASES.items() if name == alias.kernel or f"{path}.".startswith(f"{name}.")]
     if not paths:
         known = sorted({name for path, alias in ALIASES.items() for name in (alias.kernel, path.partition(".")[0])})
-        raise ValueError(f"names must be among {', '.join(known)}, or their modules, got {name!r}")
+        raise ValueError(f"names must be among {', '.join(known)}, their modules, or {_TRANSFORMERS}, got {name!r}")
     return paths
 
 

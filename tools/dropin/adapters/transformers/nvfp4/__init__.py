@@ -1,0 +1,6 @@
+"""NVFP4 through `from_pretrained` and `save_pretrained`.
+
+`schemes` tells which stored configs mean NVFP4, and `registration` leads those to `quantizer`. That gets its layers
+from `stored` if the checkpoint holds them, and else from `rounding`. `assembly` puts them in the model, and `saving`
+writes them.
+"""
