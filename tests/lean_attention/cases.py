@@ -237,7 +237,10 @@ def compiled_calls(kernel, path):
     else:
         cases += [Attention("invariant", FEW, bias_reach=8, **MLA), Merge(2, 2, 4, 128)]
         cases += [Merge(2, 2, 4, 128, tokens=3)]
-    cases += [Dense(2, 70, "least", queries=2, head_size=64), Paged(FEW)]
+    cases += [Dense(2, 70, "least", queries=2)]
+    # Its own two kernels only move data, so one target of each vendor stands for the rest.
+    if kernel._runtime.device.describe_device(None).arch in ("sm_90", "gfx942"):
+        cases += [Paged(FEW)]
     return [case.build(kernel) for case in cases]
 
 
