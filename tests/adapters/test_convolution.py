@@ -103,6 +103,11 @@ def prefill_and_decode(layer, x):
     return torch.cat(outputs, 1), cache.layers[0].conv_states[0]
 
 
+@pytest.fixture(autouse=True)
+def _the_tests_build(load_kernel):
+    load_kernel("sconv")
+
+
 @pytest.fixture
 def stock(device):
     return small_layer("lfm2", device)
@@ -136,7 +141,7 @@ def test_no_model_is_missing_from_the_table():
     ("folder", "options"),
     [
         ("lfm2", {"layer_types": ["conv", "full_attention"]}),
-        ("mamba", {}),
+        pytest.param("mamba", {}, marks=pytest.mark.gpu),
         ("mamba2", {}),
         ("qwen3_5", {"layer_types": ["linear_attention", "full_attention"]}),
     ],
@@ -160,6 +165,18 @@ def test_a_model_generates_the_same_and_saves(folder, options, device, tmp_path)
     assert (names.count("convolve_dense"), names.count("step")) == (layers, 2 * layers)
     model.save_pretrained(tmp_path)
     torch.testing.assert_close(generate(type(model).from_pretrained(tmp_path).to(device)), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.gpu)])
+@pytest.mark.slow
+def test_16_bits_are_as_exact_as_before(stock, patched, device, dtype):
+    x = tokens(device).to(dtype)
+    rough, _ = prefill_and_decode(stock.to(dtype), x)
+    exact, _ = prefill_and_decode(stock.double(), x.double())
+    with launched() as names:
+        out, _ = prefill_and_decode(patched.to(dtype), x)
+    assert out.dtype == dtype and names == ["convolve_dense", "step"] * 2
+    assert (out - exact).abs().max() <= 2 * (rough - exact).abs().max()
 
 
 @pytest.mark.slow

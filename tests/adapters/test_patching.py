@@ -17,7 +17,8 @@ from .test_convolution import small_layer
 
 
 @pytest.fixture
-def model():
+def model(load_kernel):
+    load_kernel("sconv")
     layers = [small_layer("lfm2", "cpu"), small_layer("lfm2", "cpu"), small_layer("lfm2", "cpu", conv_L_cache=9)]
     return nn.ModuleDict({"layers": nn.ModuleList(layers)})
 

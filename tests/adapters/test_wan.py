@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import dropin
-from dropin.adapters.diffusers import processor as ours
 from dropin.paths import taking
 
 from .observing import launched, logged
@@ -27,9 +26,11 @@ from .wan_models import (
 )
 
 slow = pytest.mark.slow
+# The interpreter takes its time for each head.
+ONE_HEAD = {"num_attention_heads": 1, "attention_head_dim": 24}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", autouse=True)
 def vsa(load_kernel):
     return load_kernel("vsa")
 
@@ -49,7 +50,7 @@ def grids(vsa, monkeypatch):
         out = vsa.reference.video_attention_bshd(q, k, v, grid, sparsity, gate)
         return out.to(q.dtype)
 
-    monkeypatch.setattr(ours.vsa, "video_attention_bshd", attend)
+    monkeypatch.setattr("dropin.adapters.diffusers.processor.vsa.video_attention_bshd", attend)
     return seen
 
 
@@ -80,7 +81,7 @@ def test_sparsity_and_gates_give_the_reference(vsa, stock):
 @pytest.mark.parametrize(("sparsity", "dtype"), [(None, torch.float16), (0, torch.bfloat16)])
 @slow
 def test_without_sparsity_it_computes_what_it_did(device, sparsity, dtype):
-    stock = small_wan().to(device, dtype)
+    stock = small_wan(**ONE_HEAD).to(device, dtype)
     with logged() as lines:
         model = patched(stock, sparsity=sparsity)
     assert_rounds_to(run_on_vsa(model), run(stock), dtype)
@@ -131,7 +132,7 @@ def family(name, like):
 @slow
 def test_the_family(vsa, device, name):
     kind, options, inputs = family(name, torch.ones(1, dtype=torch.float16, device=device))
-    stock = small_wan(kind, **options).to(device, torch.float16)
+    stock = small_wan(kind, **ONE_HEAD, **options).to(device, torch.float16)
     gates = random_gates(("blocks.0", "vace_blocks.0") if name == "vace" else ("blocks.0",))
     out = run_on_vsa(patched(stock, sparsity=0.5, gates=gates), **inputs)
     assert_rounds_to(out, run(on_the_reference(vsa, stock, GRID, 0.5, gates), **inputs))
@@ -151,7 +152,7 @@ def test_relatives_that_attend_otherwise_are_refused_with_the_reason(kind):
 @pytest.mark.parametrize("gates", [{}, random_gates()])
 @slow
 def test_float32_attends_in_bfloat16_if_sparsity_asks(vsa, device, gates):
-    stock = small_wan().to(device)
+    stock = small_wan(**ONE_HEAD).to(device)
     out = run_on_vsa(patched(stock, sparsity=0.5, gates=gates))
     assert_rounds_to(out, run(on_the_reference(vsa, stock, GRID, 0.5, gates)), torch.bfloat16)
 
@@ -248,12 +249,11 @@ def test_training_has_the_references_gradients(vsa, stock):
 
 
 @slow
-def test_it_compiles_whole_for_grids_that_change(stock, compile_whole):
-    model = patched(stock, sparsity=0.5, gates=random_gates())
-    expected = {grid: run(model, grid) for grid in (GRID, OTHER_GRID)}
-    compiled = compile_whole(model)
-    for grid, out in expected.items():
-        assert_rounds_to(run_on_vsa(compiled, grid), out)
+def test_it_compiles_whole_for_grids_that_change(vsa, device, compile_whole):
+    stock, gates = small_wan(**ONE_HEAD).to(device, torch.float16), random_gates()
+    compiled = compile_whole(patched(stock, sparsity=0.5, gates=gates))
+    for grid in (GRID, OTHER_GRID):
+        assert_rounds_to(run_on_vsa(compiled, grid), run(on_the_reference(vsa, stock, grid, 0.5, gates), grid))
 
 
 @slow

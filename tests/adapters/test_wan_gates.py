@@ -16,6 +16,11 @@ from .wan_models import DIM, diffusers, gates_of, random_gates, small_wan
 WEIGHT, BIAS = random_gates()
 
 
+@pytest.fixture(autouse=True)
+def _the_tests_build(load_kernel):
+    load_kernel("vsa")
+
+
 def save(folder, number=0, gates=None, dtype=torch.float32, **options):
     """Returns the gates as they were stored."""
     model = dropin.patch(
@@ -139,7 +144,7 @@ def test_patching_again_keeps_trained_gates_even_if_it_fails():
         (random_gates(["blocks.0", "blocks.1"]), "has blocks.1.to_gate_compress.weight, which is not"),
         (random_gates(["blocks.0", "blocks.0.attn1"]), f"has {WEIGHT} twice"),
         ({"weight": torch.ones(1)}, "gates must have keys with to_gate_compress, got 1 others"),
-        ("/no/such/file", "gates must name a checkpoint on disk or in the Hub's cache, got '/no/such/file'"),
+        ("/no/such/file", "gates must name a file, or a folder.*got '/no/such/file'"),
         (__file__, "gates cannot be read from"),
         (True, "gates must be a path.*got bool"),
     ],
@@ -150,6 +155,16 @@ def test_bad_gates_are_refused_with_nothing_changed(gates, message):
     with pytest.raises((ValueError, TypeError, FileNotFoundError), match=message):
         found(model, gates=gates)
     assert model.blocks[0].attn1.processor is own and not gates_of(model) and not model.rope._forward_hooks
+
+
+def test_gates_are_as_trainable_as_their_blocks():
+    model = small_wan()
+    with torch.inference_mode():
+        dropin.patch(model, sparsity=0.5, gates=random_gates())
+    weight = model.blocks[0].to_gate_compress.weight
+    assert weight.requires_grad and not weight.is_inference()
+    frozen = dropin.patch(small_wan().requires_grad_(False), sparsity=0.5, gates=random_gates())
+    assert not any(parameter.requires_grad for parameter in frozen.parameters())
 
 
 def test_gates_need_a_sparsity_and_one_transformer(tmp_path):

@@ -74,6 +74,7 @@ def on_the_reference(vsa, stock, grid, sparsity, gates=None):
         return process
 
     model = copy.deepcopy(stock)
+    model.rope.float()  # so that it rounds queries and keys once, as the patch does, and selects the same tiles
     for name, block in model.named_modules():
         if hasattr(block, "attn1"):
             block.attn1.set_processor(processor_of(name, block.attn1.processor))

@@ -90,6 +90,7 @@ def _check_tensor(key: str, tensor: Any, shape: list[int]) -> None:
         raise ValueError(f"{key} must hold values, got a tensor on meta")
 
 
+@torch.inference_mode(False)  # or a model that was patched in that mode could never train
 def _layer(state: dict[str, Tensor], block: Any) -> Gate:
     like = block.attn1.norm_q.weight  # which, unlike the projections, no quantiser or layerwise cast touches
     device = torch.device("cpu") if like.is_meta else like.device

@@ -46,7 +46,10 @@ def gates_at(name: str | os.PathLike[str], transformer: nn.Module) -> dict[str, 
     """Those that the user named. They need not have been saved with this model's weights."""
     checkpoints = checkpoints_at(name) if os.fspath(name) else []
     if not checkpoints:
-        raise FileNotFoundError(f"gates must name a checkpoint on disk or in the Hub's cache, got {os.fspath(name)!r}")
+        raise FileNotFoundError(
+            "gates must name a file, or a folder or cached Hub repository with diffusion_pytorch_model files, "
+            f"got {os.fspath(name)!r}"
+        )
     gated = [checkpoint for checkpoint in checkpoints if _has_gates(checkpoint)]
     if not gated:
         raise ValueError(f"gates must name a checkpoint with {GATE} weights, got {os.fspath(name)!r}")
