@@ -78,7 +78,9 @@ def test_sparsity_and_gates_give_the_reference(vsa, stock):
         assert distance(out, run(on_the_reference(vsa, stock, *wrong))) > 0.01
 
 
-@pytest.mark.parametrize(("sparsity", "dtype"), [(None, torch.float16), (0, torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("sparsity", "dtype"), [(None, torch.float16), pytest.param(0, torch.bfloat16, marks=pytest.mark.gpu)]
+)
 @slow
 def test_without_sparsity_it_computes_what_it_did(device, sparsity, dtype):
     stock = small_wan(**ONE_HEAD).to(device, dtype)
@@ -149,7 +151,7 @@ def test_relatives_that_attend_otherwise_are_refused_with_the_reason(kind):
         dropin.patch(model, sparsity=0.5)
 
 
-@pytest.mark.parametrize("gates", [{}, random_gates()])
+@pytest.mark.parametrize("gates", [pytest.param({}, marks=pytest.mark.gpu), random_gates()])
 @slow
 def test_float32_attends_in_bfloat16_if_sparsity_asks(vsa, device, gates):
     stock = small_wan(**ONE_HEAD).to(device)
