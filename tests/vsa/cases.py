@@ -133,6 +133,7 @@ GPU_PARITY = {
         _scaled(_REAL[:11], 256), _scaled(_REAL[:5], 256), 4, (4, 8, 8), block=256, heads=3, bshd=True
     ),
     "raster-many": Raster((9, 14, 13), 0.8, batch=2, heads=2, strides="strided"),
+    "raster-many-bshd": Raster((9, 14, 13), 0.8, batch=2, heads=3, bshd=True),
     "raster-many-number-gate": Raster((9, 14, 13), 0.8, gate=0.3, heads=3),
     "raster-e128-no-gate": Raster((5, 14, 17), 0.7, (2, 8, 8), gate="none", heads=2),
 }
@@ -161,6 +162,7 @@ PROBED = {
     "probe-video": video(sizes=(64, 17), q_sizes=(33,), topk=1, batch=3),
     "probe-video-bshd": video(sizes=(64, 17), q_sizes=(33,), topk=1, heads=3, bshd=True),
     "probe-raster": Raster((1, 4, 7), 0.5, heads=3),
+    "probe-raster-bshd": Raster((1, 2, 3), 0.5, heads=3, bshd=True, differentiated=()),
 }
 
 UNPROBED = {

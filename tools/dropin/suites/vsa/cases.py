@@ -191,9 +191,9 @@ class Raster(_Attention):
         if not isinstance(self.gate, str):
             arguments["gate"] = self.gate
         elif self.gate == "own":
-            arguments["gate"] = self._finish(uniform(q.shape) * 2 - 0.5)
+            arguments["gate"] = self._finish(uniform((self.batch, self.heads, len(slots), self.dim)) * 2 - 0.5)
             differentiated += ["gate"] * bool(differentiated)
-        return attention_problem("video_attention", arguments, grad, differentiated)
+        return attention_problem("video_attention" + "_bshd" * self.bshd, arguments, grad, differentiated)
 
 
 @dataclass(frozen=True)
