@@ -33,6 +33,9 @@ _OWN_SIZES = {
     "glm5_next": _TWO | {"layer_types": ["linear_attention", "indexed_attention"]},
     "glm_moe_dsa": _TWO | {"indexer_types": ["full", "shared"]},
     "kimi_linear": _HYBRID,
+    "minicpm3": {"scale_emb": 1},
+    "mistral_large4": _TWO
+    | {"kv_source_layers": [0, 0], "no_rope_layers": [0, 0], "indexer_types": ["full", "shared"]},
     "longcat_flash": {
         **{
             "num_layers": 1,

@@ -17,8 +17,8 @@ from .latent_models import assert_as_exact, assert_served, attention_launches, b
 
 slow = pytest.mark.slow
 # In a prefill and one step. A layer with indices attends in both, and a dense one in the step.
-LAUNCHES = dict.fromkeys(KNOWN_MODELS, 1) | {"dots3_note": 3, "glm_moe_dsa": 4, "longcat_flash": 2}
-LAUNCHES |= dict.fromkeys(("axk2", "deepseek_v32", "glm5_next", "hy_v4", "hy_v4_vl", "mistral_large4"), 2)
+LAUNCHES = dict.fromkeys(KNOWN_MODELS, 1) | {"dots3_note": 3, "glm_moe_dsa": 4, "longcat_flash": 2, "mistral_large4": 4}
+LAUNCHES |= dict.fromkeys(("axk2", "deepseek_v32", "glm5_next", "hy_v4", "hy_v4_vl"), 2)
 
 
 @slow

@@ -11,9 +11,13 @@ def unfit_projection(projection: Any) -> str | None:
     if _is_nvfp4(projection):
         if projection.input_global_scale_bits is not None:
             return "kv_b_proj rounds its input to NVFP4, and so cannot be absorbed"
+    elif type(projection).__name__ == "FP8Linear":
+        # With wider weights, Transformers' layer is a plain one.
+        if projection.weight.element_size() == 1:
+            return "kv_b_proj rounds its input to FP8, and so cannot be absorbed; give it 16-bit weights"
     elif type(projection).forward is not nn.Linear.forward:
         return f"kv_b_proj is a {type(projection).__name__}, which cannot be absorbed; merge or dequantise it"
-    elif type(projection.weight) not in (nn.Parameter, Tensor):
+    if not _is_nvfp4(projection) and type(projection.weight) not in (nn.Parameter, Tensor):
         return f"kv_b_proj's weight is a {type(projection.weight).__name__}, which cannot be absorbed"
     if projection.bias is not None:
         return "kv_b_proj has a bias"
