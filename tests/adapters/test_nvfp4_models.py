@@ -306,13 +306,13 @@ def test_the_gpus_peak_is_the_model_and_one_layer(tmp_path):
 def test_device_maps(nvfp4, device, tmp_path):
     place, options = 0 if device == "cuda" else "cpu", {"quantization_config": dropin.NVFP4Config(weight_only=True)}
     expected = load(MODELOPT, **options)
-    # Once anything is offloaded, Accelerate hooks each module that the map names.
+    # Once anything is offloaded, Accelerate hooks each module that the map names, and those run apart.
     places = {name: place for name, module in expected.named_modules() if not list(module.children())}
     places = {name: place for name in places if not name.endswith("shared_input")} | {"lm_head": "disk"}
     model = load(MODELOPT, device_map=places, offload_folder=tmp_path, **options)
     with counting_products(nvfp4) as products:
         assert torch.equal(logits_of(model), logits_of(expected))
-    assert len(products) == 2 * (7 + 4) and hasattr(model.get_submodule(UP), "_hf_hook")
+    assert len(products) == (7 + 7) + (7 + 4) and hasattr(model.get_submodule(UP), "_hf_hook")
     # Its 16-bit form takes 18 KB.
     assert_same_state(load(MODELOPT, device_map="auto", max_memory={place: 14_000}, **options), expected)
 

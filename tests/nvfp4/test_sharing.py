@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.nn.utils import prune
 
 from dropin.paths import taking
 
@@ -70,7 +71,7 @@ def run(nvfp4):
 
 
 def stored_bytes(module):
-    storages = [tensor.untyped_storage() for tensor in (*module.buffers(), *module.q_shared_input.joined)]
+    storages = [tensor.untyped_storage() for tensor in (*module.buffers(), *module.q_shared_input.round.joined)]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
@@ -87,7 +88,7 @@ def test_there_is_no_second_copy(make):
     assert stored_bytes(module) == sum(buffer.nbytes for buffer in module.buffers())
     old = weakref.ref(module.q.codes.untyped_storage())
     module.to("meta")
-    assert old() is None and module.q_shared_input.joined is None
+    assert old() is None and module.q_shared_input.round.joined is None
 
 
 @pytest.mark.slow
@@ -156,6 +157,8 @@ CHANGES = {
     "wrapped": (lambda module: setattr(module, "k", Adapted(module.k)), 3),
     "hook": (lambda module: module.k.register_forward_hook(lambda _, x, out: -out), 3),
     "pre-hook": (lambda module: module.q.register_forward_pre_hook(lambda _, x: -x[0]), 3),
+    "own forward": (lambda module: setattr(module.k, "forward", lambda x: x.repeat(1, 1, 2)), 1),
+    "pruned": (lambda module: prune.l1_unstructured(module.v, "bias", 0.5), 2),
     "in place": (lambda module: module.k.codes.bitwise_xor_(8), 1),
     "bias": (lambda module: setattr(module.v.bias, "data", -module.v.bias.data), 1),
 }
@@ -194,11 +197,24 @@ def test_nothing_outlives_a_call_or_a_change_of_the_input(make, x):
 
 
 @pytest.mark.slow
+def test_layers_that_are_called_out_of_order_take_no_part_of_an_earlier_call(make, x):
+    class Backwards(nn.Module):
+        def forward(self, x):
+            return module.k(x), module.v(x), module.q(x)
+
+    module = make()
+    with torch.inference_mode():
+        x = x.clone()
+        Backwards()(x)
+        assert torch.equal(Backwards()(x.neg_())[0], module.k(x))
+
+
+@pytest.mark.slow
 def test_gradients_many_rows_and_autocast(make, run, x, device):
     module = make().requires_grad_()
     assert run(module, x.repeat(2, 1, 1)) == 3
     with torch.autocast(device, torch.float16):
-        assert run(module, x) == 1
+        assert run(module, x) == 3
     assert run(module, x, mode=torch.enable_grad) == 3
     sum(out.sum() for out in module(x)).backward()
     assert module.v.bias.grad.tolist() == [1] * 8
@@ -213,6 +229,11 @@ def test_compiled_code_has_one_product_of_static_weights(nvfp4, make, run, x, co
     assert run(module, x, through=compiled) == 1
     module.k.codes = module.k.codes.flip(0)
     assert run(module, x, through=compiled) == 3
+
+    torch.compiler.reset()
+    with torch.inference_mode():
+        module = make()
+        assert torch.equal(compile_whole(lambda x: module(x, between=x.neg_))(x.clone())[1], module.k(-x))
 
     torch.compiler.reset()
     with torch.no_grad():

@@ -1,7 +1,7 @@
 """A linear layer with NVFP4 weights."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +15,6 @@ from .product.linear import LINEAR, Linear
 from .quantization.api import nvfp4_quantize
 from .quantization.global_scale import global_scale_of
 from .weight import DecodedWeight
-
-if TYPE_CHECKING:
-    from .sharing import Round
 
 _READ_ONLY = "NVFP4Linear.weight cannot be replaced or tied: make a new layer with from_linear"
 
@@ -38,11 +35,9 @@ class NVFP4Linear(nn.Module):
     alpha_bits: Tensor
     input_global_scale_bits: Tensor | None
     bias: nn.Parameter | None
-    # Defaults of the class, since older pickles hold none of them.
+    # Defaults of the class, since older pickles hold neither.
     _weight_dtype = torch.bfloat16
     _borrowed_address: int | None = None
-    _round: "Round | None" = None
-    _place = 0  # in that round
 
     def __init__(
         self,
@@ -189,11 +184,8 @@ class NVFP4Linear(nn.Module):
             if x is not None:
                 raise TypeError("x and input are one argument, but both were given")
             x = input
-        given = x
         if _is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        if self._round is not None and (out := self._round.take(self._place, given, x)) is not None:
-            return out
         # Reading the five as attributes would take a tenth of the call's time.
         buffers = self._buffers
         try:
