@@ -392,7 +392,9 @@ def test_generating_with_a_static_cache_compiles_whole(nvfp4, llama, device):
         fullgraph=True, **{} if device == "cuda" else {"backend": "aot_eager", "mode": None}
     )
     config._compile_all_devices = True
-    actual = model.generate(tokens, cache_implementation="static", compile_config=config, **options)
+    with counting_products(nvfp4) as compiled_products:
+        actual = model.generate(tokens, cache_implementation="static", compile_config=config, **options)
+    assert compiled_products[:11] == products[:11]  # later steps may be replays
     assert counters["stats"]["unique_graphs"] == 1 and not counters["inductor"]["cudagraph_skips"]
     torch.testing.assert_close(actual.logits, expected.logits)
 

@@ -23,7 +23,7 @@ NAMES = ("q", "k", "v")
 class Attention(nn.Module):
     def forward(self, x, memory=None, between=None):
         q = self.q(x)
-        if between:
+        if between is not None:
             between()
         return q, self.k(x if memory is None else memory), self.v(x if memory is None else memory)
 
@@ -233,7 +233,7 @@ def test_compiled_code_has_one_product_of_static_weights(nvfp4, make, run, x, co
     torch.compiler.reset()
     with torch.inference_mode():
         module = make()
-        assert torch.equal(compile_whole(lambda x: module(x, between=x.neg_))(x.clone())[1], module.k(-x))
+        assert torch.equal(compile_whole(lambda x: module(x, between=lambda: x.neg_()))(x.clone())[1], module.k(-x))
 
     torch.compiler.reset()
     with torch.no_grad():
