@@ -39,6 +39,7 @@ def site(load_kernel, monkeypatch, tmp_path):
         (tmp_path / path).write_text(textwrap.dedent(text))
         importlib.invalidate_caches()
 
+    load_kernel("nvfp4")  # it adds a finder for old pickles, which must outlast this test
     monkeypatch.setattr(sys, "meta_path", [OnlyFromSite(finder) for finder in sys.meta_path])
     monkeypatch.setattr(aliases, "_FINDER", aliases._Finder())
     monkeypatch.setattr(aliases, "load", load_kernel)

@@ -245,7 +245,6 @@ def nan_scales():
         ({}, {"quant_algo": "FP8"}, "quant_algo is 'FP8'"),
     ],
 )
-@pytest.mark.slow
 def test_what_cannot_be_honoured_is_refused(tmp_path, tensors, settings, message):
     with pytest.raises(ValueError, match=message):
         load(edited(MODELOPT, tmp_path, tensors, **settings))
@@ -313,8 +312,20 @@ def test_device_maps(nvfp4, device, tmp_path):
     with counting_products(nvfp4) as products:
         assert torch.equal(logits_of(model), logits_of(expected))
     assert len(products) == (7 + 7) + (7 + 4) and hasattr(model.get_submodule(UP), "_hf_hook")
-    # Its 16-bit form takes 18 KB.
-    assert_same_state(load(MODELOPT, device_map="auto", max_memory={place: 14_000}, **options), expected)
+
+
+def test_an_automatic_device_map_counts_4_bits(nvfp4, device):
+    """In 16 bits the model takes 18 KB, and part of it would be offloaded."""
+    model = load(MODELOPT, device_map="auto", max_memory={0 if device == "cuda" else "cpu": 14_000})
+    assert model.get_submodule(UP).codes.device.type == device
+
+
+def test_a_mixed_scheme_is_known_by_its_nvfp4_group():
+    from dropin.adapters.transformers.nvfp4.schemes import FORMAT, NUMBERS, mentions_nvfp4, obstacles
+
+    groups = {"attention": {"weights": NUMBERS | {"num_bits": 8}}, "mlp": {"weights": NUMBERS, "format": FORMAT}}
+    settings = {"quant_method": "compressed-tensors", "quantization_status": "compressed", "config_groups": groups}
+    assert mentions_nvfp4(settings) and list(obstacles(settings)) == ["the weights of attention are not NVFP4"]
 
 
 @pytest.mark.slow

@@ -24,6 +24,12 @@ def test_every_alpha_that_a_global_scale_gives_is_found_again(nvfp4, device):
         assert result == alpha == 1 / (found * input_scale)
 
 
+def test_any_other_alpha_moves_by_two_last_places_at_most(nvfp4, device):
+    pairs = torch.randn(300, 2, 1, generator=torch.Generator().manual_seed(1)).mul(4).exp().to(device)
+    moved = torch.cat([nvfp4.checkpoints.nearest_storable(*pair)[1] for pair in pairs])
+    assert (moved.view(torch.int32) - pairs[:, 0, 0].view(torch.int32)).abs().max() in (1, 2)
+
+
 def test_a_fused_layer_has_no_one_global_scale(nvfp4):
     tensors = quantized(nvfp4, 16, 32, "q")[0] | quantized(nvfp4, 20, 32, "k")[0]
     with pytest.raises(ValueError, match="qk has 2 global scales"):

@@ -122,7 +122,16 @@ def test_a_copy_is_joined_and_its_own(make, run, x, duplicate):
     assert not torch.equal(twin.k.alpha_bits, module.k.alpha_bits)
 
 
-@pytest.mark.parametrize("assign", [False, True])
+def test_a_deep_copy_says_that_it_is_joined(make):
+    assert "SharedInput(q, k, v, joined=True)" in repr(copy.deepcopy(make()))
+
+
+def test_a_write_changes_the_shape_that_the_compiler_sees(nvfp4, x):
+    as_shape = nvfp4.sharing.round.version_as_shape
+    assert as_shape(x).shape == as_shape(x).shape != as_shape(x.neg_()).shape
+
+
+@pytest.mark.parametrize("assign", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_moving_and_loading(make, run, x, device, assign, tmp_path):
     module, other = make().half().to("meta"), make(factor=2.0)
     save_file(other.state_dict(), tmp_path / "state")
@@ -172,6 +181,7 @@ def test_a_change_to_one_layer_counts(make, run, x, change, products):
     assert run(module, x) == products
 
 
+@pytest.mark.slow
 def test_cross_attention_stops_wasting_work(nvfp4, make, run, x):
     module = make()
     assert run(module, x, -x) == 3
