@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 from .checkpoint_tools import quantized
@@ -34,6 +35,15 @@ def test_a_fused_layer_has_no_one_global_scale(nvfp4):
     tensors = quantized(nvfp4, 16, 32, "q")[0] | quantized(nvfp4, 20, 32, "k")[0]
     with pytest.raises(ValueError, match="qk has 2 global scales"):
         nvfp4.NVFP4Linear.from_checkpoint(tensors, "q", "k").to_checkpoint("qk")
+
+
+def test_accelerate_fills_an_empty_model(nvfp4, tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    model = nn.Sequential(nvfp4.NVFP4Linear.from_checkpoint(quantized(nvfp4, 8, 32)[0], "q"))
+    save_file(model.state_dict(), tmp_path / "model.safetensors", {"format": "pt"})
+    empty = nn.Sequential(nvfp4.NVFP4Linear(32, 8, False, True, "meta"))
+    accelerate.load_checkpoint_in_model(empty, str(tmp_path / "model.safetensors"), {"": "cpu"})
+    torch.testing.assert_close(empty.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def test_a_models_state_does_not_pass_for_that_of_plain_layers(nvfp4, device):

@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_model
 from torch import nn
 from torch.nn.utils import prune
 
@@ -86,6 +86,7 @@ def test_three_layers_are_one_product(make, run, x, path, weight_only):
 def test_there_is_no_second_copy(make):
     module = make(sizes=(128, 128, 8))
     assert stored_bytes(module) == sum(buffer.nbytes for buffer in module.buffers())
+    assert module.state_dict()["k.codes"].data_ptr() == module.k.codes.data_ptr()
     old = weakref.ref(module.q.codes.untyped_storage())
     module.to("meta")
     assert old() is None and module.q_shared_input.round.joined is None
@@ -134,7 +135,7 @@ def test_a_write_changes_the_shape_that_the_compiler_sees(nvfp4, x):
 @pytest.mark.parametrize("assign", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_moving_and_loading(make, run, x, device, assign, tmp_path):
     module, other = make().half().to("meta"), make(factor=2.0)
-    save_file(other.state_dict(), tmp_path / "state")
+    save_model(other, tmp_path / "state")
     (module if assign else module.to_empty(device=device)).load_state_dict(
         load_file(tmp_path / "state", device), assign=assign
     )

@@ -217,7 +217,8 @@ class NVFP4Linear(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if prefix:
+        # Accelerate fills an empty model by the keys of its state, and could not set this one.
+        if prefix and not self.codes.is_meta:
             destination[f"{prefix}weight"] = checkpoints.weight_marker(self.codes.device)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:

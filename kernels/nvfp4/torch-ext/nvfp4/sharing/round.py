@@ -10,6 +10,7 @@ from torch import Tensor, is_grad_enabled, nn
 from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from ..layouts import TILE_ROWS, round_up
 from ..modules import NVFP4Linear
@@ -169,3 +170,10 @@ class SharingLinear(NVFP4Linear):
             if (out := self._round.take(self, x, version_as_shape(x).shape[1], self._place, False)) is not None:
                 return out
         return NVFP4Linear.forward(self, x, input=input)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """The same memory under storages of their own: savers take tensors of one storage for tied, and drop some."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for key in () if keep_vars else (prefix + field for field in Joined._fields):
+            if type(tensor := destination.get(key)) is Tensor and not tensor.is_meta:
+                destination[key] = from_dlpack(to_dlpack(tensor))

@@ -41,7 +41,7 @@ def state_to_save(model: nn.Module) -> dict[str, Tensor]:
     layers = _layers(model)
     state = {key: value for key, value in model.state_dict().items() if key.rpartition(".")[0] not in layers}
     for name, layer in layers.items():
-        # Transformers copies tensors that share memory, as joined layers' codes do, and the GPU may have no room.
+        # The reordered scales are copies, and Transformers copies views such as joined codes. The GPU may have no room.
         state |= {key: tensor.cpu() for key, tensor in layer.to_checkpoint(name).items()}
     return state
 
