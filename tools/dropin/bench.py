@@ -1,8 +1,10 @@
 """`dropin bench`: time each kernel beside its installed peers and the card's own limits, in one process."""
 
+import gc
 import json
 import re
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,12 +15,13 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from . import contest
 from .files import require_writable, write_whole
 from .loading import choose_device, load, local_builds
 from .parity import ParityError
 from .paths import name_paths, recording_paths
 from .problem import judge
-from .suites import select
+from .suites import kernel_cases, matching, models
 from .timing import card_limits, host_microseconds, peak_memory, time_call
 from .workload import Call, Workload
 
@@ -36,7 +39,7 @@ def bench(
 
         require_drawable(chart_path)
     device = choose_device()
-    cases = select("benchmarks", pattern)
+    cases = matching(pattern, kernel_cases("benchmarks") | models.cases())
     if device != "cuda":
         sys.exit("dropin bench needs a GPU, with TRITON_INTERPRET unset; dropin check runs without one")
     peak_flops, peak_bytes = card_limits()
@@ -51,20 +54,37 @@ def bench(
         "cases": records,
     }
     with local_builds():
-        for name, make_workload in tqdm(cases.items(), unit="case"):
-            kernel = load(name.partition("/")[0])
+        for name, case in tqdm(cases.items(), unit="case"):
             torch.manual_seed(0)
-            with torch.device(device):
-                workload = make_workload(kernel)
-            floor = max(workload.flops / peak_flops, workload.bytes / peak_bytes) * 1e6
-            records[name] = {"floor_us": floor, **race(kernel, workload, skipped_peers)}
-            tqdm.write(describe(name, records[name]))
+            if not isinstance(case, models.ModelCase):
+                records[name] = _kernel_record(name, case, skipped_peers, (peak_flops, peak_bytes))
+                tqdm.write(describe(name, records[name]))
+            elif find_spec(case.framework) and find_spec("accelerate"):
+                records[name] = contest.hold(case.make(device), skipped_peers)
+                tqdm.write(contest.describe(name, records[name]))
+                gc.collect()  # a model's modules and hooks may refer to one another
+            else:
+                tqdm.write(f"{name:<52} skipped: pip install {case.framework} accelerate")
             if json_path:
                 write_whole(json_path, f"{json.dumps(report, indent=1)}\n".encode())
     if wrong := [name for name, record in records.items() if "wrong" in record]:
         sys.exit(f"wrong results: {', '.join(wrong)}")
     if chart_path:
         draw_chart(report, chart_path)
+
+
+def _kernel_record(
+    name: str,
+    make_workload: Callable[[ModuleType], Workload],
+    skipped_peers: re.Pattern[str],
+    limits: tuple[float, float],
+) -> dict[str, Any]:
+    kernel = load(name.partition("/")[0])
+    with torch.device("cuda"):
+        workload = make_workload(kernel)
+    peak_flops, peak_bytes = limits
+    floor = max(workload.flops / peak_flops, workload.bytes / peak_bytes) * 1e6
+    return {"floor_us": floor, **race(kernel, workload, skipped_peers)}
 
 
 def chart_saved(pattern: re.Pattern[str], json_paths: list[Path], chart_path: Path) -> None:
