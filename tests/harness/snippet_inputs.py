@@ -7,6 +7,8 @@ import triton
 from dropin import loading
 from dropin.project import ROOT
 
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 def bf16(*shape):
     return torch.randn(shape, dtype=torch.bfloat16)
@@ -51,6 +53,15 @@ def _model(_):
     return {"model": torch.nn.Linear(8, 8)}
 
 
+def _small_llama(_):
+    """In a folder with the name of the Hub's model, which Transformers then takes instead."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1)).bfloat16().save_pretrained(SMALL_MODEL)
+    return {}
+
+
 # A function that a snippet calls -> (the page's variables so far) -> more.
 INPUTS = {
     "flash_mla_sparse_fwd(q, kv, indices, sm_scale,": lambda _: {
@@ -72,5 +83,6 @@ INPUTS = {
     "from_checkpoint(": _checkpoint,
     "fused_extend_sconv_metadata(": _sequences,
     "kernelize(": _model,
+    SMALL_MODEL: _small_llama,
     "build_vsa_metadata(": lambda _: {"grid": (5, 6, 7), "x": bf16(1, 2, 210, 64), "B": 1, "H": 2, "D": 64},
 }

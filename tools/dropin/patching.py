@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 from importlib import import_module
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .adapters.changes import Changes, summarise
@@ -89,7 +88,6 @@ def _adapters_for(model: "Module") -> dict[str, tuple[str, ...]]:
         for framework, adapters in _ADAPTERS.items()
         if framework in packages
         for name, taken in adapters.items()
-        if find_spec(f"{__package__}.adapters.{framework}.{name}")
     }
 
 
