@@ -70,8 +70,8 @@ def attend_split(
     if FORMAT.head_dim > 512:
         query_rope = tl.load(queries + rope_channels, live[:, None], 0.0)
 
-    indices = main.indices + (request * main.request_stride + token * main.token_stride)
-    extra_indices = extra.indices + (request * extra.request_stride + token * extra.token_stride)
+    first_index = request * main.request_stride + token * main.token_stride
+    first_extra_index = request * extra.request_stride + token * extra.token_stride
     length, extra_length = _kept_length(main, request), _kept_length(extra, request)
     main_steps = tl.cdiv(length, BLOCK_KEYS)
     steps = main_steps + tl.cdiv(extra_length, BLOCK_KEYS)
@@ -82,7 +82,7 @@ def attend_split(
     for step in range(split * share, tl.minimum(split * share + share, steps)):
         if IS_PREFILL:
             positions = step * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
-            slots = tl.load(indices + positions, positions < length, -1)
+            slots = tl.load(main.indices + first_index + positions, positions < length, -1)
             valid = (slots >= 0) & (slots < main.cache.capacity)
             starts = main.cache.data + slots.to(tl.int64)[:, None] * main.cache.block_stride
         else:
@@ -90,7 +90,9 @@ def attend_split(
             in_main = step < main_steps
             positions = tl.where(in_main, step, step - main_steps) * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
             kept = positions < tl.where(in_main, length, extra_length)
-            slots = tl.load(tl.where(in_main, indices, extra_indices) + positions, kept, -1)
+            # Chosen apart: for AMD, Triton 3.6 aborts on a choice between pointers that already have offsets.
+            indices = tl.where(in_main, main.indices, extra.indices) + tl.where(in_main, first_index, first_extra_index)
+            slots = tl.load(indices + positions, kept, -1)
             capacity = tl.where(in_main, main.cache.capacity, extra.cache.capacity)
             valid = (slots >= 0) & (slots < capacity)
             page_size = tl.where(in_main, main.cache.page_size, extra.cache.page_size)
