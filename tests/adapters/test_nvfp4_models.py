@@ -344,10 +344,7 @@ def test_layers_swapped_by_hand_come_back_or_fail_loudly(nvfp4, llama, device, t
     model = load(llama).to(device)
     for name, input_scale in ((UP, None), ("model.layers.0.self_attn.q_proj", 70.0)):
         model.set_submodule(name, nvfp4.NVFP4Linear.from_linear(model.get_submodule(name), input_scale))
-    state = model.state_dict()
-    if as_released:
-        state = {key: value for key, value in state.items() if value.shape != (1,) or not key.endswith("weight")}
-    model.save_pretrained(tmp_path, state_dict=state)
+    model.save_pretrained(tmp_path, state_dict=model.state_dict() if as_released else None)
     if not as_released:
         with pytest.raises(RuntimeError, match="mismatched"):
             load(tmp_path)

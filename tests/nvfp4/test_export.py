@@ -37,27 +37,29 @@ def test_a_fused_layer_has_no_one_global_scale(nvfp4):
         nvfp4.NVFP4Linear.from_checkpoint(tensors, "q", "k").to_checkpoint("qk")
 
 
-def test_accelerate_fills_an_empty_model(nvfp4, tmp_path):
+@pytest.mark.parametrize("first_device", ["meta", "cpu"])
+def test_accelerate_fills_an_empty_model(nvfp4, tmp_path, first_device):
     accelerate = pytest.importorskip("accelerate")
     model = nn.Sequential(nvfp4.NVFP4Linear.from_checkpoint(quantized(nvfp4, 8, 32)[0], "q"))
-    save_file(model.state_dict(), tmp_path / "model.safetensors", {"format": "pt"})
-    empty = nn.Sequential(nvfp4.NVFP4Linear(32, 8, False, True, "meta"))
+    save_file(save_pretrained(model), tmp_path / "model.safetensors", {"format": "pt"})
+    empty = nn.Sequential(nvfp4.NVFP4Linear(32, 8, False, True, first_device))
     accelerate.load_checkpoint_in_model(empty, str(tmp_path / "model.safetensors"), {"": "cpu"})
     torch.testing.assert_close(empty.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
-def test_a_models_state_does_not_pass_for_that_of_plain_layers(nvfp4, device):
+def save_pretrained(model):
+    return model.state_dict()
+
+
+def test_a_saved_model_does_not_pass_for_one_of_plain_layers(nvfp4, device):
     model = nn.Sequential(nvfp4.NVFP4Linear.from_linear(nn.Linear(32, 8, device=device)))
-    state, x = model.state_dict(), torch.ones(1, 32, device=device).half()
+    state, saved = model.state_dict(), save_pretrained(model)
+    assert set(state) == {"0.codes", "0.scales", "0.alpha_bits", "0.bias"}
     with pytest.raises(RuntimeError, match=r"size mismatch for 0\.weight"):
-        nn.Sequential(nn.Linear(32, 8)).load_state_dict(state, strict=False)
-    released = {key: value for key, value in state.items() if key != "0.weight"}
-    for each in (state, released):
+        nn.Sequential(nn.Linear(32, 8)).load_state_dict(saved, strict=False)
+    for each in (state, saved):
         empty = nn.Sequential(nvfp4.NVFP4Linear(32, 8, device=device))
-        assert torch.equal(torch.func.functional_call(empty, dict(each), x), model(x))
         empty.load_state_dict(each)
         assert torch.equal(empty[0].codes, model[0].codes)
     with pytest.raises(RuntimeError, match=r'Unexpected key.*"0\.weight"'):
         model.load_state_dict(state | {"0.weight": torch.zeros(8, 32)})
-    with pytest.raises(AttributeError, match="cannot be replaced or tied"):
-        model[0].weight = empty[0].weight

@@ -16,8 +16,6 @@ from .quantization.api import nvfp4_quantize
 from .quantization.global_scale import global_scale_of
 from .weight import DecodedWeight
 
-_READ_ONLY = "NVFP4Linear.weight cannot be replaced or tied: make a new layer with from_linear"
-
 
 def _at_most_float32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype == torch.float64 else tensor
@@ -165,18 +163,7 @@ class NVFP4Linear(nn.Module):
         if torch.compiler.is_compiling():
             return decode()  # which the compiler drops, unless the values are used
         like = torch.empty(self.out_features, self.in_features, dtype=dtype, device="meta")
-        weight = DecodedWeight(like, codes.device, decode)
-        weight._owner = id(self)
-        return weight
-
-    @weight.setter
-    def weight(self, value: Any) -> None:
-        if not self._stands_for_weight(value):
-            raise AttributeError(_READ_ONLY)
-
-    def _stands_for_weight(self, value: Any) -> bool:
-        """Given a model's state, `functional_call` assigns the marker, and then the weight that it had read."""
-        return checkpoints.is_weight_marker(value) or getattr(value, "_owner", None) == id(self)
+        return DecodedWeight(like, codes.device, decode)
 
     def forward(self, x: Any = None, *, input: Tensor | None = None) -> Tensor:
         """`input` is `nn.Linear`'s name for `x`."""
@@ -198,7 +185,7 @@ class NVFP4Linear(nn.Module):
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name == "weight":
-            raise AttributeError(_READ_ONLY)
+            raise AttributeError("NVFP4Linear.weight cannot be replaced or tied: make a new layer with from_linear")
         super().register_parameter(name, param)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "NVFP4Linear":
@@ -217,12 +204,11 @@ class NVFP4Linear(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        # Accelerate fills an empty model by the keys of its state, and could not set this one.
-        if prefix and not self.codes.is_meta:
+        if prefix and checkpoints.is_saving_pretrained():
             destination[f"{prefix}weight"] = checkpoints.weight_marker(self.codes.device)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        if self._stands_for_weight(state_dict.get(f"{prefix}weight")):
+        if checkpoints.is_weight_marker(state_dict.get(f"{prefix}weight")):
             del state_dict[f"{prefix}weight"]  # torch has made a copy of the caller's
         try:
             checkpoints.check_state(state_dict, prefix, self._buffers, (self.out_features, self.in_features))

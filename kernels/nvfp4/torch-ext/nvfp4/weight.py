@@ -13,7 +13,6 @@ class DecodedWeight(Tensor):
 
     _decode: Callable[[], Tensor]
     _device: torch.device
-    _owner: int  # the id of the layer, if this is its whole weight
 
     def __new__(cls, like: Tensor, device: torch.device, decode: Callable[[], Tensor]) -> "DecodedWeight":
         # A meta tensor that reports another device. Otherwise torch would accept `other.data = weight`, and crash

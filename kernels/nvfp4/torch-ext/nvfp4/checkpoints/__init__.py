@@ -12,7 +12,7 @@ from .export import export_layer, nearest_storable
 from .layer import read_layers
 from .pickles import accept_other_builds
 from .sources import Checkpoint
-from .state import check_state, is_weight_marker, weight_marker
+from .state import check_state, is_saving_pretrained, is_weight_marker, weight_marker
 from .values import check_bias, check_positive
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "check_state",
     "export_layer",
     "in_linear_order",
+    "is_saving_pretrained",
     "is_weight_marker",
     "nearest_storable",
     "read_layers",

@@ -1,5 +1,7 @@
 """Checking a state dict before `load_state_dict` copies it, which converts any dtype without a word."""
 
+import inspect
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,8 +20,16 @@ _DTYPES = {
 }
 
 
+def is_saving_pretrained() -> bool:
+    """Only those files get the marker, since other users of a state take each key for one of the layer's tensors.
+
+    `save_pretrained` has no hook for a layer, and tells `state_dict` nothing, so only the stack can say.
+    """
+    return any(frame.f_code.co_name == "save_pretrained" for frame, _ in traceback.walk_stack(inspect.currentframe()))
+
+
 def weight_marker(device: torch.device) -> Tensor:
-    """Stands under `weight` in a model's state, so that a loader which expects an `nn.Linear` stops at its shape.
+    """Stands under `weight` in a saved model, so that a loader which expects an `nn.Linear` stops at its shape.
 
     With no such key, `from_pretrained` takes the weight for missing, and fills it with random numbers.
     """

@@ -34,9 +34,8 @@ class StoredLayer(NamedTuple):
             layer = kernel.NVFP4Linear.from_checkpoint(file, self.name, weight_only=weight_only)
             # ModelOpt stores reciprocals. This moves some by a last place, so that saving loses no bit.
             alpha, bits = layer.alpha_bits.view(torch.float32), layer.input_global_scale_bits
-            alpha[:] = kernel.checkpoints.nearest_storable(alpha[:1], bits if bits is None else bits.view(alpha.dtype))[
-                1
-            ]
+            input_scale = None if bits is None else bits.view(torch.float32)
+            alpha[:] = kernel.checkpoints.nearest_storable(alpha[:1], input_scale)[1]
         shape, wanted = [layer.out_features, layer.in_features], [linear.out_features, linear.in_features]
         if shape != wanted:
             raise ValueError(f"the checkpoint's {self.name} holds {shape} weights, but the model's has {wanted}")
