@@ -66,6 +66,8 @@ def test_a_model_that_fell_back_earns_no_ratio(load_kernel):
     ids=["lean", "mla", "nvfp4", "wan"],
 )
 def test_a_tiny_model_runs_on_our_kernel_and_agrees_with_stock(make, arguments, device, monkeypatch):
+    framework, oldest = ("diffusers", "0.43") if make is video.sparse else ("transformers", "5.27.1")
+    pytest.importorskip(framework, minversion=oldest)
     monkeypatch.setattr(language, "TIMED_TOKENS", 2)
     monkeypatch.setattr(contest, "_WARM_RUNS", 1)
     monkeypatch.setattr(contest, "_ROUNDS", 1)

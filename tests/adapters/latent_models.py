@@ -3,11 +3,13 @@
 import copy
 from contextlib import contextmanager
 
+import pytest
 import torch
-import transformers
 
 import dropin
 from dropin.paths import taking, watching_launches
+
+transformers = pytest.importorskip("transformers", minversion="5.27.1")
 
 VOCABULARY = 64
 # Every token goes to both experts, so that no rounding can change a route.

@@ -15,7 +15,7 @@ from dropin.paths import taking
 from ..harness.processes import run_python
 from ..lean_attention.tiny_models import assert_close, counting_launches, generated_logits, prompts, tiny_model
 
-transformers = pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers", minversion="5.27.1")
 
 
 @pytest.fixture(autouse=True)

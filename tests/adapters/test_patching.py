@@ -166,3 +166,10 @@ def test_the_cpu_serves_only_in_the_interpreter(monkeypatch, device):
     assert fallback.wrong_device(torch.ones(1, device="meta")) == "its input is on meta"
     monkeypatch.setattr(fallback, "_INTERPRETED", False)
     assert fallback.wrong_device(torch.ones(1)) == "its input is on cpu"
+
+
+def test_an_older_framework_is_refused(model, monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "5.17.0")
+    with pytest.raises(ImportError, match=r"needs transformers 5\.27\.1 or later, but 5\.17\.0 is installed"):
+        dropin.patch(model)
+    assert not any(patched_layers(model))

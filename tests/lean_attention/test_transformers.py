@@ -12,7 +12,7 @@ from dropin.paths import taking
 
 from .tiny_models import KINDS, assert_close, counting_launches, generated_logits, prompts, tiny_model
 
-transformers = pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers", minversion="5.27.1")
 
 FOR_BATCHING = ":flash_attention_2"
 

@@ -21,6 +21,7 @@ from .loading import choose_device, load, local_builds
 from .parity import ParityError
 from .paths import name_paths, recording_paths
 from .problem import judge
+from .requirements import RequirementError, require_framework
 from .suites import kernel_cases, matching, models
 from .timing import card_limits, host_microseconds, peak_memory, time_call
 from .workload import Call, Workload
@@ -59,18 +60,26 @@ def bench(
             if not isinstance(case, models.ModelCase):
                 records[name] = _kernel_record(name, case, skipped_peers, (peak_flops, peak_bytes))
                 tqdm.write(describe(name, records[name]))
-            elif find_spec(case.framework) and find_spec("accelerate"):
+            elif lack := _lack_of(case.framework):
+                tqdm.write(f"{name:<52} skipped: {lack}")
+            else:
                 records[name] = contest.hold(case.make(device), skipped_peers)
                 tqdm.write(contest.describe(name, records[name]))
                 gc.collect()  # a model's modules and hooks may refer to one another
-            else:
-                tqdm.write(f"{name:<52} skipped: pip install {case.framework} accelerate")
             if json_path:
                 write_whole(json_path, f"{json.dumps(report, indent=1)}\n".encode())
     if wrong := [name for name, record in records.items() if "wrong" in record]:
         sys.exit(f"wrong results: {', '.join(wrong)}")
     if chart_path:
         draw_chart(report, chart_path)
+
+
+def _lack_of(framework: str) -> RequirementError | None:
+    try:
+        require_framework(framework)
+    except RequirementError as lack:
+        return lack
+    return None
 
 
 def _kernel_record(

@@ -82,7 +82,12 @@ def _modules_of(model: Any) -> Any:
 
 def _adapters_for(model: "Module") -> dict[str, tuple[str, ...]]:
     """Only those of a framework that the model has classes of, since the other may not be installed."""
+    # Imported late, so that `import dropin` stays quick.
+    from .requirements import require_framework
+
     packages = {base.__module__.partition(".")[0] for module in _modules_of(model) for base in type(module).__mro__}
+    for framework in packages & _ADAPTERS.keys():
+        require_framework(framework)
     return {
         f"{__package__}.adapters.{framework}.{name}": taken
         for framework, adapters in _ADAPTERS.items()

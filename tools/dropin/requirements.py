@@ -1,4 +1,4 @@
-"""What the kernels need of torch and Triton. pip is not told, since it would replace a user's GPU build to comply."""
+"""The versions that are checked on use. pip is not told of torch's, since it would replace a GPU build to comply."""
 
 from importlib import import_module
 from importlib.util import find_spec
@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from packaging.version import Version
 
 _OLDEST = {"torch": (2, 10), "triton": (3, 6)}
+_OLDEST_FRAMEWORKS = {"transformers": "5.27.1", "diffusers": "0.43"}
 
 
 class RequirementError(ImportError):
@@ -24,3 +25,14 @@ def require_torch_and_triton() -> None:
         # By release alone, since vendors ship builds such as 2.10.0a0.
         if Version(found).release < (major, minor):
             raise RequirementError(f"the kernels need {package} {major}.{minor} or later, but {found} is installed")
+
+
+def require_framework(name: str) -> None:
+    """An older one has other hooks, and the same call may compute something else in it."""
+    found = import_module(name).__version__ if find_spec(name) else None
+    oldest = _OLDEST_FRAMEWORKS[name]
+    if found is None or Version(found).release < Version(oldest).release:
+        raise RequirementError(
+            f"dropin needs {name} {oldest} or later, but {found or 'none'} is installed; "
+            f"run: pip install '{name}>={oldest}' accelerate"
+        )

@@ -4,3 +4,7 @@
 from `stored` if the checkpoint holds them, and else from `rounding`. `assembly` puts them in the model, and `saving`
 writes them.
 """
+
+from ....requirements import require_framework
+
+require_framework("transformers")
