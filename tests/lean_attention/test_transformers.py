@@ -3,6 +3,7 @@
 import ast
 import copy
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -96,6 +97,31 @@ def test_a_model_that_would_invert_a_bool_mask_is_refused(name, device):
     model = on_kernel(tiny_model("deepseek_v4", device, moe_intermediate_size=8, n_routed_experts=8), name)
     with pytest.raises(ValueError, match="got DeepseekV4Attention"):
         model(**prompts(device))
+
+
+def test_a_model_that_needs_a_causal_mask_is_refused(name, device):
+    sizes = {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8, "max_position_embeddings": 8}
+    model = on_kernel(tiny_model("bigbird_pegasus", device, **sizes), name)
+    with pytest.raises(ValueError, match="got BigBirdPegasusDecoderAttention"):
+        model(**prompts(device, [4]))
+
+
+@pytest.mark.slow
+def test_every_installed_model_with_only_eager_attention_is_known(lean):
+    sources = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
+    texts = ((source.parent.name, source.read_text()) for source in sources)
+    supports = re.compile(r"_supports_(sdpa|flash_attn) = True")
+    only_eager = {folder for folder, text in texts if "get_interface" in text and not supports.search(text)}
+    assert only_eager == set(lean.interface.misuse.ONLY_EAGER)
+
+
+def test_a_model_with_attention_of_its_own_is_refused_as_it_loads(lean, name, tmp_path, monkeypatch):
+    """It would get no mask, and see the future."""
+    monkeypatch.setattr(transformers.modeling_flash_attention_utils, "_loaded_implementation", None)
+    tiny_model("bloom", "cpu").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="cannot be lean-attention for BloomForCausalLM"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation=name, allow_all_kernels=True)
+    assert not hasattr(lean, "flash_attn_func")
 
 
 def generate_batch(model, requests, **options):

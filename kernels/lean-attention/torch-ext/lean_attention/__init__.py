@@ -12,6 +12,7 @@ from .decode.gates import _LEAN_BLOCK_M, _lean_decode_launch_params, lean_captur
 from .decode.portable.score_mods import relative_bias_score_mod
 from .dense.api import decode_attention_dense, dense_decode_declines
 from .interface.api import flash_attn_forward, supports_flash_attn
+from .interface.misuse import missing_attribute as __getattr__  # noqa: F401
 from .merge.api import merge_attention_states
 from .paged.api import flash_attn_with_kvcache
 

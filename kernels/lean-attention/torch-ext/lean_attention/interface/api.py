@@ -10,6 +10,7 @@ from torch import Tensor
 from ..dense.api import decode_attention_dense, dense_decode_declines
 from ..paged.api import flash_attn_with_kvcache
 from . import masks, prefill
+from .misuse import check_module
 from .packed import decode_packed, packed_mask
 
 # Transformers takes `flash_attn_forward` only from a kernel that has this name too.
@@ -17,8 +18,6 @@ supports_flash_attn = True
 
 # Each query token reads the cache for itself, so many are a prefill.
 _MOST_DECODED_QUERIES = 16
-# It writes -inf into its mask to hide a key. Transformers makes our masks bool, where that means the opposite.
-_NEEDS_ADDITIVE_MASKS = ("DeepseekV4Attention",)
 
 
 def flash_attn_forward(
@@ -65,8 +64,7 @@ def flash_attn_forward(
     """
     if indices is not None or block_indices is not None:
         _refuse("it has no sparse attention", indices=indices, block_indices=block_indices)
-    if type(module).__name__ in _NEEDS_ADDITIVE_MASKS:
-        raise ValueError(f"module must work with SDPA's masks, got {type(module).__name__}; use 'eager' attention")
+    check_module(module)
     if query.ndim != 4 or key.ndim != 4 or value.ndim != 4:
         got = f"shapes {list(query.shape)}, {list(key.shape)} and {list(value.shape)}"
         raise ValueError(f"query, key and value must have four dimensions, got {got}")
