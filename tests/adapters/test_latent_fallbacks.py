@@ -98,13 +98,11 @@ def test_a_projection_that_rounds_its_input_is_left(load_kernel, model):
 
 
 @slow
-def test_an_fp8_projection_is_left_until_its_weight_is_widened(model, device, path):
+def test_an_fp8_layer_with_wide_weights_is_a_plain_one(model, device, path):
     from transformers.integrations.finegrained_fp8 import FP8Linear
 
     layer, (tokens, mask) = model.model.layers[0].self_attn, prompts(device)
     weight, layer.kv_b_proj = layer.kv_b_proj.weight, FP8Linear(512, 96, (128, 128)).to(device)
-    with pytest.raises(ValueError, match="rounds its input to FP8"):
-        dropin.patch(model)
     layer.kv_b_proj.weight = weight
     assert_served(model, partial(decode, tokens=tokens, mask=mask, steps=(6, 1)), path, 1)
 
