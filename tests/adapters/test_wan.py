@@ -294,6 +294,15 @@ def test_a_block_with_another_processor_is_left_and_still_runs(device, grids):
     ]
 
 
+def test_a_processor_set_after_the_patch_outlives_it():
+    model = dropin.patch(small_wan(num_layers=2), sparsity=0.5, gates={})
+    first, second = (block.attn1 for block in model.blocks)
+    stock = second.processor.stock
+    first.set_processor(own := lambda *_: None)
+    dropin.unpatch(dropin.patch(model, sparsity=0.8))
+    assert first.processor is own and second.processor is stock
+
+
 def test_copies_stand_alone_and_unpatching_is_exact(stock, grids):
     model = patched(stock, sparsity=0.5, gates=random_gates())
     out, twins = run(model), [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]

@@ -1,6 +1,7 @@
 """Finding the self-attention of Wan and its copies in a model, and giving it a processor on vsa."""
 
 import logging
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -121,8 +122,14 @@ def _patch(
         how = f"attention on vsa at sparsity {sparsity}, {'with' if is_gated else 'without'} gates"
     changes.undos.append(transformer.rope.register_forward_hook(attach_grid).remove)
     for block_name, block in blocks.items():
-        processor = VideoSparseProcessor(
-            _stock_processor(block.attn1), float(sparsity or 0), block if is_gated else None
-        )
-        changes.set(block.attn1, "processor", processor)
+        attention, gated_block = block.attn1, block if is_gated else None
+        processor = VideoSparseProcessor(_stock_processor(attention), float(sparsity or 0), gated_block)
+        changes.undos.append(partial(_restore, attention, attention.processor, processor))
+        attention.processor = processor
         changes.replace(_joined(name, block_name, "attn1"), how)
+
+
+def _restore(attention: Any, earlier: Any, ours: Any) -> None:
+    """A processor that the user has set since stays."""
+    if attention.processor is ours:
+        attention.processor = earlier
