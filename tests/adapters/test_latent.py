@@ -48,6 +48,12 @@ def test_a_static_cache(device, path, kind):
 
 
 @slow
+def test_a_window_that_holds_every_token_needs_no_mask(device, path):
+    tokens, mask = prompts(device, padding=[0])
+    assert_served(build("dots3_note", device), partial(decode, tokens=tokens, mask=mask, steps=(1, 1)), path, 4)
+
+
+@slow
 def test_padding_in_the_middle(device, path):
     tokens, mask = prompts(device)
     mask[0, 2:6] = 0

@@ -119,6 +119,15 @@ def test_a_subclass_with_its_own_expansion_is_left(model):
         dropin.patch(model)
 
 
+@pytest.mark.parametrize("kind", ["deepseek_v3", "deepseek_v32"])
+def test_a_layer_built_from_a_patched_layers_config_is_stock(device, kind):
+    model = build(kind, device)
+    expected, old = logits_of(model), dropin.patch(model).model.layers[0].self_attn
+    model.model.layers[0].self_attn = new = type(old)(old.config, 0).to(device, model.dtype).eval()
+    new.load_state_dict(old.state_dict())
+    assert torch.equal(logits_of(model), expected)
+
+
 def test_float32(model, assert_falls_back):
     assert_falls_back(model.float(), logits_of, "not torch.float32")
 

@@ -60,6 +60,8 @@ def latent_attention(
     layer: Any, query: Tensor, latent: Tensor, rope: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
     """`query` is [batch, heads, tokens, nope + rope], and the cache's parts are [batch, 1, length, channels]."""
+    if layer.expand_kv is not keep_latent:  # built from a patched layer's config, so it has widened the cache itself
+        return _attend_stock(layer, query, latent, rope, attention_mask, options)
     indices = options.get("indices")
     if indices is None and _is_prefill(query.shape[2], latent.shape[2], attention_mask):
         return _attend_widened(layer, query, latent, rope, attention_mask, options)
@@ -115,7 +117,8 @@ def _unfit_call(
     if not has_indices:
         if options.get("s_aux") is not None:
             return "it has sinks and no indices"
-        if options.get("sliding_window") is not None and (mask is None or len(mask.shape) < 4):
+        window = options.get("sliding_window")
+        if window is not None and (mask is None or len(mask.shape) < 4) and latent.shape[2] > window:
             return "its sliding window is not in its mask"
         if mask is not None and (reason := unfit_mask(mask, query.shape[0], query.shape[2], latent.shape[2])):
             return reason
@@ -126,8 +129,14 @@ def _attend_widened(
     layer: Any, query: Tensor, latent: Tensor, rope: Tensor, mask: Any, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor | None]:
     """What the layer does unpatched."""
-    config = layer.config.original
     keys, values = type(layer).expand_kv(layer, latent, rope)
+    return _attend_stock(layer, query, keys, values, mask, options)
+
+
+def _attend_stock(
+    layer: Any, query: Tensor, keys: Tensor, values: Tensor, mask: Any, options: dict[str, Any]
+) -> tuple[Tensor, Tensor | None]:
+    config = layer.config.original
     if options.get("indices") is not None:
         mask = build_attention_mask_from_topk(config, options["indices"], query, keys.shape[2])
     name = config._attn_implementation
