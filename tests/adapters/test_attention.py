@@ -182,7 +182,7 @@ def test_switching_the_implementation_takes_effect(adapter):
     [
         ("llama", {"attn_implementation": "flex_attention"}, "its attn_implementation is 'flex_attention'"),
         ("gpt2", {"attn_implementation": "eager"}, "it changes its own steps with attn_implementation"),
-        ("bloom", {}, "it does not use Transformers' attention interface"),
+        ("bloom", {}, "BloomAttention does not use Transformers' attention interface"),
         ("git", {"vision_config": {"num_hidden_layers": 0, "hidden_size": 12, "image_size": 16}}, "interface"),
     ],
 )

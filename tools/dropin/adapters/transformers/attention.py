@@ -77,7 +77,7 @@ def _visit(name: str, module: Any, owner: PreTrainedModel | None, changes: Chang
     owner = module if isinstance(module, PreTrainedModel) else owner
     found = [_visit(f"{name}.{key}".lstrip("."), child, owner, changes) for key, child in module.named_children()]
     if usage is None and not any(found) and type(module).__name__.endswith("Attention"):
-        changes.leave(name, "it does not use Transformers' attention interface")
+        changes.leave(name, f"{type(module).__name__} does not use Transformers' attention interface")
         return True
     return usage is not None or any(found)
 
