@@ -93,17 +93,34 @@ def test_output_attentions_gives_the_weights(name, device):
     assert_close(*(each(**inputs, output_attentions=True).attentions for each in (on_kernel(stock, name), stock)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("kept", "static"), [(1, True), (3, False), (3, True)])
+def test_layers_that_keep_only_a_prefills_last_queries(name, device, kept, static):
+    sizes = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 64, "sliding_window": 32}
+    sizes |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "hidden_size_per_layer_input": 0}
+    stock, tokens = tiny_model("gemma4_text", device, **sizes), prompts(device, [20])["input_ids"]
+
+    @torch.no_grad()
+    def prefill(model):
+        cache = transformers.StaticCache(model.config, max_cache_len=200) if static else None
+        return model(tokens, cache=cache, logits_to_keep=kept).logits
+
+    assert_close(prefill(on_kernel(stock, name)), prefill(stock))
+
+
 def test_a_model_that_would_invert_a_bool_mask_is_refused(name, device):
     model = on_kernel(tiny_model("deepseek_v4", device, moe_intermediate_size=8, n_routed_experts=8), name)
     with pytest.raises(ValueError, match="got DeepseekV4Attention"):
         model(**prompts(device))
 
 
-def test_a_model_that_needs_a_causal_mask_is_refused(name, device):
+@pytest.mark.parametrize("kind", ["bigbird_pegasus", "pegasus_x"])
+def test_a_model_that_needs_a_causal_mask_is_refused(name, device, kind):
     sizes = {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8, "max_position_embeddings": 8}
-    model = on_kernel(tiny_model("bigbird_pegasus", device, **sizes), name)
-    with pytest.raises(ValueError, match="got BigBirdPegasusDecoderAttention"):
-        model(**prompts(device, [4]))
+    config = transformers.AutoConfig.for_model(kind, vocab_size=64, d_model=16, encoder_layers=0, **sizes)
+    decoder = on_kernel(transformers.AutoModel.from_config(config), name).decoder.to(device)
+    with pytest.raises(ValueError, match=r"must work with SDPA's masks, got \w*Pegasus"):
+        decoder(**prompts(device, [4]))
 
 
 @pytest.mark.slow
@@ -175,5 +192,5 @@ def test_every_keyword_that_a_model_passes_is_known(lean):
             )
             passed |= {keyword.arg for keyword in call.body[0].value.keywords}
     unnamed = passed - inspect.signature(lean.flash_attn_forward).parameters.keys()
-    # Positions are in the mask, a length in the offsets, and the kernels always repeat their bits.
-    assert "s_aux" in passed and unnamed == {None, "position_ids", "max_length_k", "deterministic"}
+    # A length is in the offsets, and the kernels always repeat their bits.
+    assert "s_aux" in passed and unnamed == {None, "max_length_k", "deterministic"}

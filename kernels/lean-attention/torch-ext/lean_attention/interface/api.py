@@ -35,6 +35,7 @@ def flash_attn_forward(
     s_aux: Tensor | None = None,
     sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
+    position_ids: Tensor | None = None,
     output_attentions: bool | None = False,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
@@ -54,10 +55,11 @@ def flash_attn_forward(
         is_causal: `module.is_causal` by default. As for SDPA, several queries are then the first tokens.
         s_aux, sinks: the sinks, as [heads], or for each query as [batch, heads, queries, 1].
         position_bias: added to the scores, as a mask is.
+        position_ids: read only for its length, in a layer that shares another's keys and may have dropped queries.
         cu_seq_lens_q, cu_seq_lens_k, max_length_q: the sequences that are packed into a batch of one.
         block_table, k_cache, v_cache: a paged cache, to which `key` and `value` add one token for each sequence.
         indices, block_indices: refused, since each sparse model means its own thing by them.
-        passed_along: a model hands down every keyword of its own call, such as `position_ids` and `use_cache`.
+        passed_along: a model hands down every keyword of its own call, such as `use_cache`.
 
     Returns:
         The output [batch, queries, heads, d_v], and the weights if `output_attentions` asks for them.
@@ -91,13 +93,15 @@ def flash_attn_forward(
             return decode_packed(query, key, value, *offsets, window, scale=scaling, cap=cap, sinks=s_aux), None
         mask, causal = masks.both(mask, packed_mask(queries, tokens, *offsets, window)), False
     elif mask is None:
+        given = _tokens_given(module, queries, position_ids)
+        if causal and 1 < given < tokens:  # the rest of a static cache is empty
+            key, value, tokens = key[:, :, :given], value[:, :, :given], given
+            position_bias = None if position_bias is None else position_bias[..., :given]
         if queries == 1:
             causal = False
-        elif causal and tokens > queries:  # the rest of a static cache is empty
-            key, value, tokens = key[:, :, :queries], value[:, :, :queries], queries
-            position_bias = None if position_bias is None else position_bias[..., :queries]
         is_narrowed = 0 <= window[0] < tokens - 1 or (not causal and 0 <= window[1] < queries - 1)
-        if is_narrowed or (causal and (needs_torch or cap > 0 or s_aux is not None or position_bias is not None)):
+        has_extras = needs_torch or cap > 0 or s_aux is not None or position_bias is not None
+        if is_narrowed or (causal and (has_extras or given > queries)):
             mask, causal = masks.window_mask(queries, tokens, window, query.device), False
     if position_bias is not None:
         mask = masks.both(mask, position_bias)
@@ -110,6 +114,13 @@ def flash_attn_forward(
     if cap > 0 or sinks is not None or output_attentions:
         return prefill.explicit(query, key, value, mask, scaling, dropout, cap, sinks, bool(output_attentions))
     return prefill.fused(query, key, value, mask, causal, scaling, dropout), None
+
+
+def _tokens_given(module: Any, queries: int, position_ids: Tensor | None) -> int:
+    """To the model, in this call. Gemma 4's layers that share keys keep only the last queries of a prefill."""
+    if position_ids is not None and getattr(module, "is_kv_shared_layer", False):
+        return position_ids.shape[-1]
+    return queries
 
 
 def _can_decode(

@@ -13,11 +13,12 @@ ONLY_EAGER = (
     *("longt5", "markuplm", "nllb_moe", "patchtsmixer", "speech_to_text", "splinter", "switch_transformers"),
     "time_series_transformer",
 )
-_ONLY_EAGER_SOURCES = frozenset(f"transformers.models.{name}.modeling_{name}" for name in ONLY_EAGER)
+# PEGASUS-X's decoder does not say that it is causal.
+_REFUSED = frozenset(f"transformers.models.{name}.modeling_{name}" for name in (*ONLY_EAGER, "pegasus_x"))
 
 
 def check_module(module: Any) -> None:
-    if type(module).__module__ in _ONLY_EAGER_SOURCES:
+    if type(module).__module__ in _REFUSED:
         raise ValueError(f"module must work with SDPA's masks, got {type(module).__name__}; use 'eager' attention")
 
 
