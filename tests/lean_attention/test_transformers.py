@@ -141,6 +141,14 @@ def test_a_model_with_attention_of_its_own_is_refused_as_it_loads(lean, name, tm
     assert not hasattr(lean, "flash_attn_func")
 
 
+@pytest.mark.slow
+def test_an_encoder_of_its_own_does_not_bar_a_language_model(name, monkeypatch):
+    monkeypatch.setattr(transformers.modeling_flash_attention_utils, "_loaded_implementation", None)
+    config = transformers.GotOcr2Config(attn_implementation=name)
+    with torch.device("meta"), transformers.integrations.hub_kernels.allow_all_hub_kernels():
+        assert transformers.GotOcr2Model(config).language_model.config._attn_implementation == name
+
+
 def generate_batch(model, requests, **options):
     config = transformers.ContinuousBatchingConfig(num_blocks=64, page_size=8, max_batch_tokens=16, **options)
     settings = transformers.GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1, pad_token_id=0)

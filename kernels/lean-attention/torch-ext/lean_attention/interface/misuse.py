@@ -32,7 +32,8 @@ def missing_attribute(name: str) -> NoReturn:
     while frame and frame.f_globals.get("__name__", "").startswith("transformers."):
         model = frame.f_locals.get("self")
         if hasattr(model, "_can_set_attn_implementation"):
-            if model._can_set_attn_implementation():
+            # GOT-OCR2 and Granite Speech have encoders of their own around an ordinary language model.
+            if model._can_set_attn_implementation() or hasattr(model.config, "text_config"):
                 break
             raise ValueError(
                 f"attn_implementation cannot be lean-attention for {type(model).__name__}, "
