@@ -23,7 +23,7 @@ def sparse(sizes: dict[str, Any], latent: tuple[int, int, int], sparsity: float,
     from diffusers import WanTransformer3DModel
 
     with torch.device(device):
-        stock = WanTransformer3DModel(**sizes).eval()
+        stock: Any = WanTransformer3DModel(**sizes)
         inputs = {
             "hidden_states": torch.randn(1, stock.config.in_channels, *latent, dtype=torch.bfloat16),
             "encoder_hidden_states": torch.randn(1, _TEXT_TOKENS, stock.config.text_dim, dtype=torch.bfloat16),
@@ -33,7 +33,7 @@ def sparse(sizes: dict[str, Any], latent: tuple[int, int, int], sparsity: float,
     for name, parameter in stock.named_parameters():
         if not set(name.split(".")) & set(stock._keep_in_fp32_modules):
             parameter.data = parameter.data.bfloat16()
-    ours = dropin.patch(copy.deepcopy(stock), sparsity=sparsity)
+    ours = dropin.patch(copy.deepcopy(stock.eval()), sparsity=sparsity, gates={})
 
     def denoise(model: Any, backend: Backend = nullcontext) -> Tensor:
         with backend():
@@ -46,7 +46,7 @@ def sparse(sizes: dict[str, Any], latent: tuple[int, int, int], sparsity: float,
 
     def with_every_tile() -> Tensor:
         """Sparsity changes the output, so the comparison is made without it."""
-        return denoise(dropin.patch(copy.deepcopy(stock), sparsity=0))
+        return denoise(dropin.patch(copy.deepcopy(stock), sparsity=0, gates={}))
 
     settings = {
         name: Entrant(partial(time_step, stock, backend), partial(denoise, stock, backend))
