@@ -128,8 +128,8 @@ def test_a_deep_copy_says_that_it_is_joined(make):
 
 
 def test_a_write_changes_the_shape_that_the_compiler_sees(nvfp4, x):
-    as_shape = nvfp4.sharing.round.version_as_shape
-    assert as_shape(x).shape == as_shape(x).shape != as_shape(x.neg_()).shape
+    as_shape = nvfp4.sharing.round.occasion_as_shape
+    assert as_shape(x, False).shape == as_shape(x, False).shape != as_shape(x.neg_(), False).shape
 
 
 @pytest.mark.parametrize("assign", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -218,6 +218,18 @@ def test_layers_that_are_called_out_of_order_take_no_part_of_an_earlier_call(mak
         x = x.clone()
         Backwards()(x)
         assert torch.equal(Backwards()(x.neg_())[0], module.k(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_compiled_code_takes_no_part_of_an_earlier_run(make, x, compile_whole, mode):
+    """Falcon-H1 calls `up_proj` first, and a server refills one input."""
+    module = make()
+    backwards = compile_whole(lambda x: (module.k(x), module.v(x), module.q(x)))
+    with mode():
+        x = x.clone()
+        for _ in range(3):
+            assert torch.equal(backwards(x.add_(1))[0], module.k(x))
 
 
 @pytest.mark.slow

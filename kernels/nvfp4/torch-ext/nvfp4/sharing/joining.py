@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..modules import NVFP4Linear
-from .round import Joined, Member, Round, SharingLinear, fingerprint_of, version_as_shape
+from .round import Joined, Member, Round, SharingLinear, fingerprint_of, occasion_as_shape
 
 
 def share_input(module: nn.Module, *names: str) -> None:
@@ -52,7 +52,7 @@ class SharedInput(nn.Module):
         if joined is None or not self._are_views_of(joined):
             del joined  # before its successor is allocated
             joined = self._join()
-        torch.compiler.allow_in_graph(version_as_shape)  # not on import, which the compiler's own would slow
+        torch.compiler.allow_in_graph(occasion_as_shape)  # not on import, which the compiler's own would slow
         for tensor in joined:
             # They are no buffers, so CUDA graphs would otherwise copy them at every replay.
             torch._dynamo.mark_static_address(tensor, guard=False)

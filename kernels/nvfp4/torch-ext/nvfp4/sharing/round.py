@@ -46,9 +46,16 @@ def fingerprint_of(codes: Tensor, scales: Tensor, alpha: Tensor, input_scale: Te
     return codes.data_ptr(), scales.data_ptr(), alpha.data_ptr(), input_scale.data_ptr(), version
 
 
-def version_as_shape(x: Tensor) -> Tensor:
-    """The compiler hides a version from the code that it traces, but not a shape. It drops this unused tensor."""
-    return x.new_empty(0, 0 if x.is_inference() else x._version)
+def occasion_as_shape(x: Tensor, leads: bool) -> Tensor:
+    """`x`'s version, and how many rounds it has begun in this trace. The compiler drops this unused tensor.
+
+    It hides a version from the code that it traces, but not a shape. Nor does it check versions between runs, so the
+    count, kept on its own stand-in for `x`, tells the parts that an earlier run left from those of this one.
+    """
+    rounds = getattr(x, "_nvfp4_rounds", 0) + leads
+    if leads and type(x) is not Tensor:
+        vars(x)["_nvfp4_rounds"] = rounds
+    return x.new_empty(0, 0 if x.is_inference() else x._version, rounds)
 
 
 class Round:
@@ -167,7 +174,8 @@ class SharingLinear(NVFP4Linear):
     def forward(self, x: Any = None, *, input: Tensor | None = None) -> Tensor:
         is_traced = is_dynamo_compiling() and isinstance(x, Tensor) and input is None
         if is_traced and x.numel() <= MOST_COMPILED_ROWS * self.in_features:
-            if (out := self._round.take(self, x, version_as_shape(x).shape[1], self._place, False)) is not None:
+            _, version, rounds = occasion_as_shape(x, self._place == 0).shape
+            if (out := self._round.take(self, x, (version, rounds), self._place, False)) is not None:
                 return out
         return NVFP4Linear.forward(self, x, input=input)
 
