@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import shutil
+import sys
 import weakref
 from logging.handlers import BufferingHandler
 
@@ -183,6 +184,7 @@ def test_a_checkpoint_of_modelopt(nvfp4, tmp_path, warnings):
     assert distance(probe(32) @ decoded(nvfp4, layers[UP]).cpu().T, expected) < 1e-6
     model.save_pretrained(tmp_path)
     assert_same_state(load(tmp_path), model)
+    assert_same_state(load(tmp_path, config=model.config), model)
 
 
 @pytest.mark.slow
@@ -256,6 +258,7 @@ def test_bad_options(llama):
         (ValueError, r"holds '\(', a bad pattern", lambda: dropin.NVFP4Config(["("])),
         (TypeError, "weight_only must be True or False, got 'no'", lambda: dropin.NVFP4Config(weight_only="no")),
         (ValueError, "'w1', which matches no", lambda: load(llama, quantization_config=dropin.NVFP4Config(["w1"]))),
+        (ValueError, "'w1', which matches no", lambda: load(MODELOPT, quantization_config=dropin.NVFP4Config(["w1"]))),
         (ValueError, "nothing in a Llama", lambda: load(llama, quantization_config=dropin.NVFP4Config(["model"]))),
         (ValueError, "has .*up_proj in NVFP4", lambda: load(MODELOPT, quantization_config=dropin.NVFP4Config([UP]))),
         (ValueError, "on 'disk', but NVFP4 layers cannot", lambda: load(MODELOPT, device_map={"": "disk"})),
@@ -337,6 +340,53 @@ def test_a_head_in_nvfp4_is_untied_and_a_base_model_needs_none(nvfp4, llama, dev
     assert_same_state(loaded, model)
     assert not loaded.config.tie_word_embeddings and len(loaded.config.quantization_config.config_groups) == 2
     assert_same_state(transformers.AutoModel.from_pretrained(tmp_path), model.model)
+
+
+@pytest.mark.slow
+def test_untying_a_head_leaves_no_other_weight_random(nvfp4, device, tmp_path):
+    """BART's three embeddings are tied by the same flag as its head."""
+    sizes = {"layers": 1, "attention_heads": 1, "ffn_dim": 16}
+    settings = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    bart = transformers.BartForConditionalGeneration
+    bart(transformers.BartConfig(vocab_size=8, d_model=16, **settings)).save_pretrained(tmp_path / "plain")
+    model = bart.from_pretrained(tmp_path / "plain", quantization_config=dropin.NVFP4Config(["model.decoder", "fc1"]))
+    model.lm_head = nvfp4.NVFP4Linear.from_linear(model.lm_head)
+    model.save_pretrained(tmp_path / "first")
+    bart.from_pretrained(tmp_path / "first").save_pretrained(tmp_path / "second")
+    assert_same_state(bart.from_pretrained(tmp_path / "second"), model)
+    with pytest.raises(ValueError, match=r"lacks model\.shared\.weight, and has lm_head\.weight in NVFP4"):
+        bart.from_pretrained(edited(tmp_path / "first", tmp_path / "third", {"model.shared.weight": None}))
+
+
+def test_a_models_own_initialisation_spares_loaded_biases(llama, tmp_path, monkeypatch):
+    """Code from the Hub often writes through `.data`, which Transformers cannot guard."""
+
+    def initialise(self, module):
+        if isinstance(module, nn.Linear) and module.bias is not None:
+            module.bias.data.zero_()
+
+    model = load(llama, quantization_config=dropin.NVFP4Config([".*mlp"]))
+    model.save_pretrained(tmp_path)
+    monkeypatch.setattr(transformers.LlamaPreTrainedModel, "_init_weights", initialise)
+    monkeypatch.setattr(transformers.LlamaPreTrainedModel, "_auto_class", "AutoModel")
+    assert_same_state(load(tmp_path), model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "auto", "stays"),
+    [
+        ("bert", "AutoModelForSequenceClassification", "classifier"),
+        ("jetmoe", "AutoModelForCausalLM", "model.layers.0.mlp.router.layer"),
+    ],
+)
+def test_a_head_with_a_bias_and_a_layer_within_a_router_stay(kind, auto, stays):
+    from dropin.adapters.transformers.nvfp4.rounding import choose_layers
+
+    with torch.device("meta"):
+        model = getattr(transformers, auto).from_config(transformers.AutoConfig.for_model(kind, num_hidden_layers=1))
+    chosen, left = choose_layers(model, [])
+    assert type(model.get_submodule(stays)) is nn.Linear
+    assert chosen and stays not in chosen and not left
 
 
 @pytest.mark.parametrize("as_released", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -438,3 +488,12 @@ for names in (), ("transformers",), ("transformers", "nvfp4"):
     print(AutoHfQuantizer.supports_quant_method({"quant_method": "modelopt"}))
 """
     assert output_of("-c", script).split() == ["False", "True", "True"]
+
+
+def test_without_transformers_there_is_no_config(monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("dropin.adapters.transformers.nvfp4")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert not hasattr(dropin, "NVFP4Config")
+    with pytest.raises(AttributeError, match="pip install 'transformers"):
+        dropin.NVFP4Config()

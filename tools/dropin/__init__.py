@@ -13,6 +13,8 @@ def __getattr__(name: str) -> Any:
     """`NVFP4Config` derives from a class of Transformers, which takes seconds to import and may not be installed."""
     if name != "NVFP4Config":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .adapters.transformers.nvfp4.config import NVFP4Config
-
+    try:
+        from .adapters.transformers.nvfp4.config import NVFP4Config
+    except ImportError as error:  # `hasattr` lets no other kind of error pass for a no
+        raise AttributeError(f"dropin.NVFP4Config is not available: {error}") from error
     return NVFP4Config

@@ -18,12 +18,14 @@ _SIBLINGS = (
 )
 
 
-def vacate(model: Any, name: str) -> None:
+def vacate(model: Any, name: str, loads_bias: bool) -> None:
     """Have Transformers load no weight for this layer. It still gives the stand-in a device, and loads the bias."""
     linear = model.get_submodule(name)
     dtype = linear.weight.dtype
     del linear.weight
     linear.register_buffer("weight", torch.empty(1, 1, dtype=dtype, device="meta"), persistent=False)
+    # Or the stand-in would have the layer initialised, and a model's own code may zero a bias that is already loaded.
+    linear._is_hf_initialized = loads_bias
     tied = model.all_tied_weights_keys
     for target in [target for target, source in tied.items() if f"{name}.weight" in (target, source)]:
         del tied[target]

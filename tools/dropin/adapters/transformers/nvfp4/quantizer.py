@@ -12,7 +12,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from ...changes import summarise
 from . import assembly, saving
-from .rounding import Rounding, choose_layers
+from .rounding import Rounding, check_patterns, choose_layers
 from .stored import StoredLayer, find_stored_layers
 
 LOG = logging.getLogger("dropin")
@@ -51,6 +51,7 @@ class NVFP4Quantizer(HfQuantizer):
         if getattr(model, "hf_quantizer", None) is self:  # an adapter is being loaded
             return weight_conversions
         patterns = self.quantization_config.modules_to_not_convert
+        check_patterns(model, patterns)
         self.stored = find_stored_layers(model, self.files, weight_conversions)
         names = list(self.stored)
         if self.stored:
@@ -69,8 +70,8 @@ class NVFP4Quantizer(HfQuantizer):
         self.weight_counts = {name: model.get_submodule(name).weight.numel() for name in names}
         self._refuse_offloading()
         _warn_of_experts(model)
-        for name in self.stored:
-            assembly.vacate(model, name)
+        for name, layer in self.stored.items():
+            assembly.vacate(model, name, loads_bias=f"{layer.name}.bias" in layer.files)
         ours = {rf"(?:^|\.){re.escape(key)}$" for layer in self.stored.values() for key in layer.renamed_keys}
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours}
         return weight_conversions

@@ -7,6 +7,7 @@ from typing import Any
 from transformers.quantizers.auto import AutoHfQuantizer
 
 from .config import NVFP4Config
+from .saving import SavedConfig
 from .schemes import COMPRESSED_TENSORS, MODELOPT, mentions_nvfp4, obstacles
 
 LOG = logging.getLogger("dropin")
@@ -18,9 +19,11 @@ def register() -> None:
     supports, merge = AutoHfQuantizer.supports_quant_method, AutoHfQuantizer.merge_quantization_configs
 
     def supports_modelopt(stored: Any) -> bool:
+        stored = _as_read(stored)
         return stored.get("quant_method") == MODELOPT or supports(stored)
 
     def choose(stored: Any, given: Any) -> Any:
+        stored = _as_read(stored)
         if not isinstance(stored, dict) or stored.get("quant_method") not in (MODELOPT, COMPRESSED_TENSORS):
             return merge(stored, given)
         if given is not None and not isinstance(given, NVFP4Config):
@@ -38,3 +41,8 @@ def register() -> None:
 
     AutoHfQuantizer.supports_quant_method = staticmethod(supports_modelopt)  # type: ignore[assignment, method-assign]
     AutoHfQuantizer.merge_quantization_configs = staticmethod(choose)  # type: ignore[assignment, method-assign]
+
+
+def _as_read(stored: Any) -> Any:
+    """A loaded model's config may be given to `from_pretrained` in place of the file."""
+    return stored.to_dict() if isinstance(stored, SavedConfig) else stored

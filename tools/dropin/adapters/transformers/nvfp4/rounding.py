@@ -14,20 +14,25 @@ from .schemes import NUMBERS
 from .stored import is_plain_linear
 
 # They are small, and a rounded score sends a token to other experts.
-_ROUTERS = ("gate", "router", "shared_expert_gate")
+_ROUTERS = {"gate", "router", "shared_expert_gate"}
+
+
+def check_patterns(model: nn.Module, patterns: Sequence[str]) -> None:
+    names = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    for pattern in patterns:
+        if all(should_convert_module(name, [pattern]) for name in names):
+            raise ValueError(f"modules_to_not_convert holds {pattern!r}, which matches no linear layer of the model")
 
 
 def choose_layers(model: Any, patterns: Sequence[str]) -> tuple[list[str], list[tuple[str, str]]]:
     """The linear layers to quantise, and with a reason each, those that a user might expect among them."""
     linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
-    for pattern in patterns:
-        if all(should_convert_module(name, [pattern]) for name in linears):
-            raise ValueError(f"modules_to_not_convert holds {pattern!r}, which matches no linear layer of the model")
-    heads_and_tied = set(get_keys_to_not_convert(model))
+    # Transformers knows a classifier by the model's last parameter, and names its layer only if that is no bias.
+    heads_and_tied = {key.removesuffix(".bias") for key in get_keys_to_not_convert(model)}
     in_float32 = {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
     chosen, left = [], []
     for name, linear in linears.items():
-        is_router = name.rpartition(".")[2] in _ROUTERS
+        is_router = not _ROUTERS.isdisjoint(name.split("."))
         if name in heads_and_tied or is_router or not should_convert_module(name, list(patterns)):
             continue
         if any(f".{part}." in f".{name}." for part in in_float32):

@@ -37,9 +37,12 @@ def describe(model: Any) -> None:
     model.config.quantization_config = SavedConfig(model)
 
 
-def state_to_save(model: nn.Module) -> dict[str, Tensor]:
+def state_to_save(model: Any) -> dict[str, Tensor]:
     layers = _layers(model)
     state = {key: value for key, value in model.state_dict().items() if key.rpartition(".")[0] not in layers}
+    if not getattr(model.config, "tie_word_embeddings", False):
+        # A layer in NVFP4 has cleared the flag. No tie will be made on loading, yet Transformers would save one copy.
+        state |= {key: state[key].to("cpu", copy=True) for key in model.all_tied_weights_keys if key in state}
     for name, layer in layers.items():
         # The reordered scales are copies, and Transformers copies views such as joined codes. The GPU may have no room.
         state |= {key: tensor.cpu() for key, tensor in layer.to_checkpoint(name).items()}

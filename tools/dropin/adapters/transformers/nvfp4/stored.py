@@ -88,7 +88,21 @@ def find_stored_layers(model: Any, files: Sequence[str], conversions: Sequence[A
             kind = type(modules[holder]).__name__
             what = "NVFP4 experts are not supported" if "expert" in name else "only a whole nn.Linear can be in NVFP4"
             raise ValueError(f"the checkpoint holds {sign}, for the model's {holder} ({kind}), and {what}")
+    _check_ties(model.all_tied_weights_keys, layers, (in_model(key)[0] for key in located))
     return layers
+
+
+def _check_ties(tied: Mapping[str, str], layers: Iterable[str], keys: Iterable[str]) -> None:
+    """A layer in NVFP4 is untied, so what it was tied to needs weights of its own, or would get random ones."""
+    packed = {f"{name}.weight" for name in layers}
+    if not (broken := [pair for pair in tied.items() if not packed.isdisjoint(pair)]):
+        return
+    held = packed.union(keys)
+    held |= {key for pair in tied.items() if packed.isdisjoint(pair) and not held.isdisjoint(pair) for key in pair}
+    for pair in broken:
+        for ours, other in (pair, pair[::-1]):
+            if other not in held:
+                raise ValueError(f"the checkpoint lacks {other}, and has {ours} in NVFP4, to which it cannot be tied")
 
 
 def is_plain_linear(module: nn.Module | None) -> bool:
