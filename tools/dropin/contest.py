@@ -17,6 +17,8 @@ from .paths import name_paths, watching_launches
 # A compiled model compiles in its first run, and may still capture graphs in its second.
 _WARM_RUNS = 2
 _ROUNDS = 5
+# A setting this much slower than the fastest in the first round is not timed again.
+_HOPELESS = 1.25
 
 
 @dataclass(frozen=True)
@@ -62,10 +64,13 @@ def hold(contest: Contest, skipped_settings: re.Pattern[str]) -> dict[str, Any]:
         _warm(contest.ours)
 
     # In turns, so that a busy host or a hot card slows all alike.
-    times = defaultdict(list)
+    times: dict[str, list[float]] = defaultdict(list)
+    contenders = list(stock)
     for _ in range(_ROUNDS):
-        for name, entrant in [*stock.items(), ("", contest.ours)]:
-            times[name].append(entrant.time_step() * 1e6)
+        for name in contenders:
+            times[name].append(stock[name].time_step() * 1e6)
+        times[""].append(contest.ours.time_step() * 1e6)
+        contenders = [name for name in stock if times[name][0] <= _HOPELESS * min(times[other][0] for other in stock)]
     peers = {name: {"us": statistics.median(times[name])} for name in stock}
     record: dict[str, Any] = {"us": statistics.median(times[""]), "peers": peers, "failed_peers": failed}
     record["path"] = name_paths({path for path in paths if path})
