@@ -4,7 +4,15 @@ A Hub kernel cannot import a sibling, so each holds a copy of this package. Edit
 The Gluon helpers (`gluon`, `ring`, `ptx`) are imported by name, from fast paths only.
 """
 
-from .checks import check_integer, check_number, check_strided, check_tensor, checked_flag
+from .checks import (
+    UnsupportedError,
+    UnsupportedTypeError,
+    check_integer,
+    check_number,
+    check_strided,
+    check_tensor,
+    checked_flag,
+)
 from .device import INTERPRETED, Device
 from .operand import AnyTensor, Operand, is_aligned, is_tensor, packed
 from .operation import Operation
@@ -28,6 +36,8 @@ __all__ = [
     "Plan",
     "Scalar",
     "Strided",
+    "UnsupportedError",
+    "UnsupportedTypeError",
     "address",
     "cdiv",
     "check_integer",

@@ -10,6 +10,18 @@ import torch
 from .operand import is_tensor
 
 
+class UnsupportedError(ValueError, NotImplementedError):
+    """An option, format or size that the upstream may take, but this kernel does not.
+
+    Each kernel has its own copy of this class, so a caller with an original to fall back on catches
+    `NotImplementedError`.
+    """
+
+
+class UnsupportedTypeError(TypeError, NotImplementedError):
+    """Likewise, for a dtype or a keyword."""
+
+
 def check_strided(
     name: str,
     tensor: Any,
