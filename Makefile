@@ -5,6 +5,9 @@ PINS ?=
 # On a GPU, a test worker needs up to 14 GB of its memory.
 WORKERS ?= auto
 ARGS ?=
+# The folders of tests/frameworks to run, and where their environments are kept.
+FRAMEWORKS ?= $(patsubst tests/frameworks/%/requirements.txt,%,$(wildcard tests/frameworks/*/requirements.txt))
+FRAMEWORK_VENVS ?= .venv-frameworks
 
 # The README's cases, as regular expressions.
 CHARTED := prefill-h.* sparse-b(2|128)-h128-d576-k2048 sparse-.*k128.* dense-b128-.*k varlen-.*-kv32-d128
@@ -15,7 +18,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/installed
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist worksteal
 
-.PHONY: check test test-slow bench chart overhead build sync lint clean
+.PHONY: check test test-slow test-frameworks bench chart overhead build sync lint clean
 
 check: build
 	$(BIN)/dropin check $(ARGS)
@@ -25,6 +28,11 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(PYTEST) -m slow $(ARGS)
+
+test-frameworks: $(FRAMEWORKS:%=test-framework-%)
+
+test-framework-%: $(FRAMEWORK_VENVS)/%/installed
+	$(FRAMEWORK_VENVS)/$*/bin/pytest tests/frameworks/$* $(ARGS)
 
 bench: $(READY)
 	$(BIN)/dropin bench $(ARGS)
@@ -53,4 +61,9 @@ clean:
 
 $(READY): pyproject.toml
 	$(PYTHON) tools/make_venv.py $(VENV) $(PINS)
+	touch $@
+
+.PRECIOUS: $(FRAMEWORK_VENVS)/%/installed
+$(FRAMEWORK_VENVS)/%/installed: tests/frameworks/%/requirements.txt pyproject.toml
+	$(PYTHON) tools/make_venv.py $(@D) --requirement $<
 	touch $@

@@ -1,6 +1,7 @@
 """Makes the Makefile's environment: `python tools/make_venv.py FOLDER [PIN...]`.
 
 With no pins, it borrows the torch of the Python that runs it, if there is one. It never changes that Python's packages.
+With `--requirement FILE` in place of pins, it makes the environment of a framework's tests.
 """
 
 import subprocess
@@ -35,6 +36,13 @@ def make_venv(folder: Path, pins: list[str]) -> None:
         _install(folder, TRITON)
 
 
+def make_framework_venv(folder: Path, requirements: str) -> None:
+    """Only this package gets its dependencies: a server's own are many gigabytes, so the file names those needed."""
+    venv.create(folder, clear=True, symlinks=True, with_pip=True)
+    _install(folder, "--constraint", requirements, *DEFAULT_PINS, "pytest", "--editable", ".")
+    _install(folder, "--no-deps", "--requirement", requirements)
+
+
 def _has(folder: Path, module: str) -> bool:
     script = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({module!r}))"
     return subprocess.call([folder / "bin/python", "-c", script]) == 0
@@ -47,4 +55,7 @@ def _install(folder: Path, *arguments: str) -> None:
 
 
 if __name__ == "__main__":
-    make_venv(Path(sys.argv[1]), sys.argv[2:])
+    if sys.argv[2:3] == ["--requirement"]:
+        make_framework_venv(Path(sys.argv[1]), sys.argv[3])
+    else:
+        make_venv(Path(sys.argv[1]), sys.argv[2:])
