@@ -9,6 +9,13 @@ import torch
 
 from .operand import is_tensor
 
+# For `lacking`: a Triton upstream compiles for whichever of these it is given.
+ANY_FLOAT = (
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
+    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz),
+)
+ANY_INTEGER = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
 
 class UnsupportedError(ValueError, NotImplementedError):
     """An option, format or size that the upstream may take, but this kernel does not.
@@ -28,12 +35,17 @@ def check_strided(
     shape: Sequence[int | str],
     dtypes: Sequence[torch.dtype],
     device: torch.device | None = None,
+    lacking: Sequence[torch.dtype] = (),
 ) -> None:
-    """Require a tensor, with any strides. A string in `shape` names a free size."""
+    """Require a tensor, with any strides. A string in `shape` names a free size.
+
+    `lacking` lists the dtypes that the upstream may take, even if they are not among `dtypes`.
+    """
     if not is_tensor(tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.dtype not in dtypes:
-        raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
+        error = UnsupportedTypeError if tensor.dtype in lacking else TypeError
+        raise error(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
     sizes = tensor.shape
     fits = len(sizes) == len(shape)
     for size, wanted in zip(sizes, shape, strict=False):
@@ -50,9 +62,10 @@ def check_tensor(
     shape: Sequence[int | str],
     dtypes: Sequence[torch.dtype],
     device: torch.device | None = None,
+    lacking: Sequence[torch.dtype] = (),
 ) -> None:
     """Also require a contiguous last dimension."""
-    check_strided(name, tensor, shape, dtypes, device)
+    check_strided(name, tensor, shape, dtypes, device, lacking)
     if tensor.stride(-1) != 1 and tensor.shape[-1] > 1 and tensor.numel() > 0:
         raise ValueError(f"{name} must be contiguous in its last dimension, got strides {tensor.stride()}")
 

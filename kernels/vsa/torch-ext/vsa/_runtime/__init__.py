@@ -5,6 +5,8 @@ The Gluon helpers (`gluon`, `ring`, `ptx`) are imported by name, from fast paths
 """
 
 from .checks import (
+    ANY_FLOAT,
+    ANY_INTEGER,
     UnsupportedError,
     UnsupportedTypeError,
     check_integer,
@@ -24,6 +26,8 @@ from .steps import Descriptor, Options, unaligned, varying
 from .strided import Strided, address
 
 __all__ = [
+    "ANY_FLOAT",
+    "ANY_INTEGER",
     "INTERPRETED",
     "AnyTensor",
     "Choice",
