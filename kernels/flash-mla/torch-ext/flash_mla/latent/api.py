@@ -90,7 +90,8 @@ def flash_mla_with_kvcache(
         A token without valid keys gets 0 and +inf.
     """
     metadata = tile_scheduler_metadata
-    if not isinstance(metadata, FlashMLASchedMeta):
+    is_foreign = not isinstance(metadata, FlashMLASchedMeta)
+    if is_foreign and not hasattr(metadata, "have_initialized"):
         raise TypeError(f"tile_scheduler_metadata must come from get_mla_metadata(), got {type(metadata).__name__}")
     if num_splits is not None:
         raise ValueError(f"num_splits must be None, got {num_splits!r}")
@@ -117,6 +118,8 @@ def flash_mla_with_kvcache(
             q, k_cache, indices, topk_length, *extra, softmax_scale, attn_sink, is_fp8, invariant, k_rope_cache
         )
 
+    if is_foreign:  # an installed FlashMLA's, left as it is, since that library may get the next call
+        return decode(call)
     config = config_of(q, k_cache, causal, is_fp8, indices, extra_k_cache, extra_indices_in_kvcache)
     if not metadata.have_initialized:
         results = decode(call)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 import triton
 
+from .checks import UnsupportedError
+
 # `triton.jit` reads the same setting when it decorates a function, so later changes have no effect.
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -42,7 +44,7 @@ def describe_device(device: torch.device) -> Device:
         # Large tiles interpret fastest; few multiprocessors let small inputs reach every schedule.
         return Device("interpreter", "sm_90", 8, 232448)
     if device.type != "cuda":
-        raise ValueError(f"tensors must be on a GPU unless TRITON_INTERPRET=1 is set, got {device}")
+        raise UnsupportedError(f"tensors must be on a GPU unless TRITON_INTERPRET=1 is set, got {device}")
     driver = triton.runtime.driver.active
     with torch.cuda.device(device):
         target = driver.get_current_target()

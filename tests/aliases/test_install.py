@@ -3,59 +3,31 @@
 import importlib
 import inspect
 import sys
-import textwrap
 
 import pytest
 import torch
 
 import dropin
 from dropin import aliases
-from dropin.upstreams import ALIASES
+from dropin.aliases import ALIASES
+from dropin.aliases.replacements import replacement_of
 
-from .harness.processes import output_of
+from ..harness.processes import output_of
 
-FRAMEWORKS = {path.partition(".")[0] for path in ALIASES}
-
-
-@pytest.fixture(autouse=True)
-def site(load_kernel, monkeypatch, tmp_path):
-    """Hides any real frameworks, and gives a function that installs a file. Everything is undone afterwards."""
-
-    def forget():
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in FRAMEWORKS}
-
-    class OnlyFromSite:
-        def __init__(self, finder):
-            self.finder = finder
-
-        def __getattr__(self, name):
-            return getattr(self.finder, name)
-
-        def find_spec(self, name, path, target=None):
-            return self.finder.find_spec(name, [str(tmp_path)] if name in FRAMEWORKS else path, target)
-
-    def write(path, text=""):
-        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / path).write_text(textwrap.dedent(text))
-        importlib.invalidate_caches()
-
-    load_kernel("nvfp4")  # it adds a finder for old pickles, which must outlast this test
-    monkeypatch.setattr(sys, "meta_path", [OnlyFromSite(finder) for finder in sys.meta_path])
-    monkeypatch.setattr(aliases, "_FINDER", aliases._Finder())
-    monkeypatch.setattr(aliases, "load", load_kernel)
-    real = forget()
-    yield write
-    forget()
-    sys.modules.update(real)
+pytestmark = pytest.mark.usefixtures("site")
 
 
-@pytest.mark.parametrize("path", ALIASES)
+@pytest.mark.parametrize("path", [path for path, alias in ALIASES.items() if alias.stand_in])
 def test_every_path_resolves_without_its_framework(load_kernel, path):
     dropin.install()
     alias, module = ALIASES[path], importlib.import_module(path)
     kernel = load_kernel(alias.kernel)
-    for name in (*(alias.names or kernel.__all__), *alias.defaults):
-        assert getattr(module, name) is getattr(kernel, name)
+    for name in kernel.__all__ if alias.whole else (*alias.names, *alias.defaults):
+        assert (
+            callable(getattr(module, name))
+            if name in alias.adapters
+            else getattr(module, name) is getattr(kernel, name)
+        )
 
 
 def test_code_written_for_the_upstreams_runs(device):
@@ -109,7 +81,8 @@ def test_the_rest_of_an_installed_framework_stays(load_kernel, site, imported_be
     import flashinfer.gemm
 
     nvfp4 = load_kernel("nvfp4")
-    assert flashinfer.fp4_quantize is flashinfer.quantization.fp4_quantize is nvfp4.fp4_quantize
+    assert flashinfer.fp4_quantize is flashinfer.quantization.fp4_quantize
+    assert replacement_of(flashinfer.fp4_quantize).ours is nvfp4.fp4_quantize
     assert flashinfer.mm_fp4 is flashinfer.gemm.mm_fp4 is nvfp4.mm_fp4
     assert flashinfer.mxfp4_quantize() == flashinfer.SfLayout == flashinfer.decode.name == "theirs"
     assert "version = 6" in inspect.getsource(flashinfer)
@@ -133,13 +106,15 @@ def test_a_frameworks_own_callers_reach_the_kernel(load_kernel, site):
     from sglang.srt.models.inkling_common.sconv import forward
 
     sconv = load_kernel("sconv")
-    assert forward() == (sconv.causal_conv1d, sconv.fused_draft_extend_sconv_cache) and llama.name == "theirs"
+    reached = [replacement_of(function).ours for function in forward()]
+    assert reached == [sconv.causal_conv1d, sconv.fused_draft_extend_sconv_cache] and llama.name == "theirs"
 
 
-def test_a_flash_mla_built_for_another_torch_is_not_loaded(load_kernel, site):
+def test_a_flash_mla_built_for_another_torch_does_no_harm(load_kernel, site):
     site("flash_mla/__init__.py", "raise ImportError('undefined symbol')")
     dropin.install("flash_mla")
-    from flash_mla.flash_mla_interface import get_mla_metadata
+    with pytest.warns(UserWarning, match="stands in for all of flash_mla.*undefined symbol"):
+        from flash_mla.flash_mla_interface import get_mla_metadata
 
     assert get_mla_metadata is load_kernel("flash-mla").get_mla_metadata
 

@@ -1,0 +1,62 @@
+"""Making the upstreams' import paths lead to these kernels.
+
+Each upstream has a file here whose `ALIASES` maps a module's path to an `Alias`. A table imports no torch and no
+framework at its top: its functions do that when they run.
+
+    ALIASES = {
+        "server.ops.mla": Alias(
+            "flash-mla",
+            # Replaced by the kernel's exports of these names. A call that ours cannot take goes to the original.
+            names=("flash_mla_sparse_fwd", "decode"),
+            # For a name whose call differs from ours: `(kernel, original) -> function`. Give that function the
+            # upstream's parameters and no catch-all, so that a new keyword is noticed. It raises
+            # NotImplementedError, before it writes anything, to hand a call back.
+            adapters={"decode": _decode},
+            # For a name whose original should sometimes keep every call: `() -> reason or None`. It is asked at the
+            # first call, since looking at the GPU any sooner would break a server that forks.
+            left={"decode": _faster_on_blackwell},
+            # Gates and the like, replaced outright with no handing back: `(kernel, original) -> anything`.
+            overrides={"is_supported": lambda kernel, original: lambda: (True, None)},
+            # Runs last, once the module has been imported: `(module) -> None`.
+            hook=_register_backend,
+        ),
+    }
+
+`original` is None where the module lacks the name. `Alias` describes the other fields.
+
+A replacement shows the original's signature and attributes. To bind a framework's calls to what really takes them, use
+`replacement_of(function).ours`.
+"""
+
+from . import fastvideo, flash_mla, flashinfer, sglang, vllm
+from .finder import Finder
+
+ALIASES = {**flash_mla.ALIASES, **sglang.ALIASES, **vllm.ALIASES, **fastvideo.ALIASES, **flashinfer.ALIASES}
+
+_TRANSFORMERS = "transformers"
+_FINDER = Finder()
+
+
+def install(*names: str) -> None:
+    """Give the upstreams' modules these kernels' functions, whether or not the upstreams are installed.
+
+    An installed upstream keeps the rest of its names, and gets back any call that the kernels cannot take.
+
+    Args:
+        names: kernels, such as "flash-mla", or import paths, such as "flashinfer". With none, all of them.
+            "transformers", which counts only when named, makes `from_pretrained` keep NVFP4 checkpoints in 4 bits.
+    """
+    paths = {path for name in names if name != _TRANSFORMERS for path in paths_of(name)} if names else set(ALIASES)
+    if _TRANSFORMERS in names:
+        from ..adapters.transformers.nvfp4.registration import register
+
+        register()
+    _FINDER.add({path: ALIASES[path] for path in paths})
+
+
+def paths_of(name: str) -> list[str]:
+    paths = [path for path, alias in ALIASES.items() if name == alias.kernel or f"{path}.".startswith(f"{name}.")]
+    if not paths:
+        known = sorted({name for path, alias in ALIASES.items() for name in (alias.kernel, path.partition(".")[0])})
+        raise ValueError(f"names must be among {', '.join(known)}, their modules, or {_TRANSFORMERS}, got {name!r}")
+    return paths

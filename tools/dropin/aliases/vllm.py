@@ -1,0 +1,5 @@
+"""vLLM's modules."""
+
+from .alias import Alias
+
+ALIASES: dict[str, Alias] = {}
