@@ -9,6 +9,7 @@ from functools import partial
 
 import torch
 
+from dropin.suites.lean_attention.block_tables import BlockTable
 from dropin.suites.lean_attention.cases import Attention, Merge
 from dropin.suites.lean_attention.model_caches import Dense, Paged
 
@@ -25,6 +26,8 @@ FP8_PAIRS = {
 SCORE_OPTIONS = {"logit_cap": 2.0, "sinks": FP32, "temperature_len": 16}
 MLA = {"heads": 16, "kv_heads": 1, "head_size": 576, "value_size": 512, "layout": "mla"}
 
+GATE_AND_LSE = {"gated": True, "writes_lse": True}
+PAGED_MLA = {"heads": 16, "kv_heads": 1, "head_size": 576, "value_size": 512}
 CAP_AND_SINKS = {"cap": 2.0, "has_sinks": True}
 
 FEW = (300, 0, 17)
@@ -55,6 +58,9 @@ PARITY = {
     **on_both("fp32-d13", dtype=FP32, head_size=13),
     **on_both("unaligned-d80-v48", head_size=80, value_size=48, layout="unaligned"),
     **on_both("rising", scores="rising", lengths=(700,)),
+    **on_both("gate-lse", lengths=(200, 0, 9), heads=3, kv_heads=1, **GATE_AND_LSE),
+    "normal-lse-beside-sinks": Attention("normal", (40,), heads=2, sinks=FP32, writes_lse=True),
+    "grouped-gate-d80-v48": Attention("grouped", (40,), 2, 1, 80, 48, gated=True, splits=1),
     "lean-d64-int64-fp32-out": lean(head_size=64, index_dtype=torch.int64, out_dtype=FP32),
     "lean-strided-pages": lean(layout="strided", page_size=16),
     "lean-by-head": lean(layout="by-head"),
@@ -80,6 +86,9 @@ PARITY = {
     ),
     "paged": Paged((150, -1, 0), heads=2, kv_heads=1),
     "paged-window-cap-sinks": Paged((31,), queries=2, heads=4, window=(9, -1), by_head=True, **CAP_AND_SINKS),
+    "table-layered": BlockTable((150, 0), heads=2, kv_heads=1, layout="layered"),
+    "table-e4m3-window-cap": BlockTable((70,), heads=2, kv_dtype=E4M3, window=21, logit_cap=2.0, layout="flat"),
+    "table-mla-e4m3-one-split": BlockTable((19,), kv_dtype=E4M3, splits=1, **PAGED_MLA | {"heads": 2}),
     "merge": Merge(3, 2, 4, 128),
     "merge-tokens": Merge(3, 2, 4, 128, tokens=3),
     "merge-one-shard": Merge(1, 2, 4, 128),
@@ -121,6 +130,11 @@ _SCHEDULES = {
     "invariant-varying": Attention("invariant", _RAGGED, varying=True),
     "lean-varying-tensor-scales": full_lean(varying=True, kv_dtype=E4M3, scale_dtype=FP32),
     "grouped-varying-tensor-scales": Attention("grouped", _RAGGED, varying=True, scale_dtype=torch.float64),
+    "lean-ragged-lse-beside-sinks": full_lean(writes_lse=True, **SCORE_OPTIONS),
+    "lean-ragged-gate-d64-h48/2": full_lean(heads=48, head_size=64, gated=True),
+    "lean-ragged-gate-lse-h16-e4m3": full_lean(heads=16, kv_heads=1, kv_dtype=E4M3, **GATE_AND_LSE),
+    "lean-varying-gate-lse": full_lean(varying=True, **GATE_AND_LSE),
+    "split-varying-gate-lse": split(lengths=_RAGGED, splits=16, varying=True, **GATE_AND_LSE),
     "merge-many": Merge(8, 300, 32, 128),
 }
 
@@ -160,26 +174,32 @@ _MODEL_CACHES = {
     "paged-both-sides": Paged(_PAGED, queries=5, causal=False, window=(1500, 2), by_head=True),
     "paged-read-only-d192-v80": Paged(_PAGED, appends=False, queries=2, head_size=192, value_size=80),
     "paged-many": Paged(tuple(n * 37 % 90 - 1 for n in range(700)), queries=2),
+    "table-varying-e4m3": BlockTable(_RAGGED, kv_dtype=E4M3, varying=True),
+    "table-window-d64-int64": BlockTable(_RAGGED, head_size=64, window=512, page_size=1, index_dtype=torch.int64),
+    "table-mla": BlockTable(_RAGGED, page_size=64, layout="layered", **PAGED_MLA),
+    "table-mla-e4m3-window": BlockTable(_RAGGED, kv_dtype=E4M3, window=300, **PAGED_MLA),
+    "table-one-split": BlockTable(_RAGGED, splits=1, layout="flat"),
 }
 
 GPU_PARITY = _SCHEDULES | _LIMITS | _UPSTREAM | _MODEL_CACHES
 
 REPLAYED = ["lean-varying", "split-varying", "simple-varying-e4m3", "invariant-varying", "merge-many"]
 REPLAYED += ["lean-varying-tensor-scales", "grouped-varying-tensor-scales"]
-REPLAYED += ["dense-padded-d64", "paged-queries-d64"]
+REPLAYED += ["dense-padded-d64", "paged-queries-d64", "table-varying-e4m3", "lean-varying-gate-lse"]
 
 TRACED = ["lean-tensor-scales", "split-bias-after-score-options", "simple-mla", "merge", "merge-tokens"]
-TRACED += ["dense-least-cap-sinks", "paged-window-cap-sinks"]
+TRACED += ["dense-least-cap-sinks", "paged-window-cap-sinks", "table-e4m3-window-cap", "lean-gate-lse"]
 
 _PROBE = {"lengths": (70, 3, 17), "heads": 6, "kv_heads": 3}
 PROBED = {
     "probe-lean": lean(**_PROBE, **SCORE_OPTIONS),
-    "probe-split": split(**_PROBE, splits=3),
+    "probe-split": split(**_PROBE, splits=3, writes_lse=True),
     "probe-grouped": Attention("grouped", (70,), heads=4),
     "probe-normal": Attention("normal", (70,), heads=2),
     "probe-simple": simple(**_PROBE, kv_dtype=E4M3),
     "probe-dense": Dense(3, 5, "padded", heads=4, has_sinks=True),
     "probe-paged": Paged((17, 3), heads=4, has_sinks=True),
+    "probe-table": BlockTable((17, 3), heads=4, kv_dtype=E4M3),
     "probe-merge": Merge(3, 3, 4, 128),
 }
 
@@ -194,6 +214,7 @@ ACCEPTED = {
     **{f"decode_attention_fwd{route}": _SPARE for route in ("", "_grouped", "_normal")},
     "decode_attention": "q:0 v_cache:2 kv_indices:0",
     "decode_attention_dense": "v_cache:3",
+    "decode_attention_fwd_paged": "req_to_token:1 k_scale:rank v_scale:rank",
     "flash_attn_with_kvcache": "block_table:1",
     "merge_attention_states": "outputs:3",
 }
@@ -205,6 +226,7 @@ BATCHED = {
     "invariant": lambda batch: Attention("invariant", (2,) * batch),
     "dense": lambda batch: Dense(batch, 2, "padded"),
     "paged": lambda batch: Paged((2,) * batch, page_size=4),
+    "table": lambda batch: BlockTable((2,) * batch, page_size=4),
     "merge": lambda batch: Merge(2, batch, 4, 128),
 }
 
@@ -223,6 +245,7 @@ GROWING = {
     "lean-scales": lambda length: lean(lengths=(3,), scale=1 / length),
     "dense": lambda length: Dense(1, length, heads=4, head_size=64),
     "dense-padded": lambda length: Dense(2, length, "padded", heads=4, head_size=64),
+    "table": lambda length: BlockTable((length,), heads=4, head_size=64, page_size=4, splits=length // 4),
     "merge-tokens-batch": lambda length: Merge(2, length - 999, 4, 64, tokens=2),
     "merge-batch": lambda length: Merge(2, length - 999, 4, 64),
 }
@@ -238,9 +261,9 @@ def compiled_calls(kernel, path):
         cases += [Attention("invariant", FEW, bias_reach=8, **MLA), Merge(2, 2, 4, 128)]
         cases += [Merge(2, 2, 4, 128, tokens=3)]
     cases += [Dense(2, 70, "least", queries=2)]
-    # Its own two kernels only move data, so one target of each vendor stands for the rest.
+    # These add little to the kernels above, so one target of each vendor stands for the rest.
     if kernel._runtime.device.describe_device(None).arch in ("sm_90", "gfx942"):
-        cases += [Paged(FEW)]
+        cases += [Paged(FEW), lean(**GATE_AND_LSE), BlockTable(FEW, kv_dtype=E4M3)]
     return [case.build(kernel) for case in cases]
 
 

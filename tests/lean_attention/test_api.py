@@ -11,6 +11,7 @@ import triton.language as tl
 from dropin.parity import bits
 from dropin.paths import taking, watching_launches
 from dropin.problem import judge
+from dropin.suites.lean_attention.block_tables import BlockTable
 from dropin.suites.lean_attention.cases import Attention
 
 from . import cases
@@ -20,10 +21,11 @@ _SCORES = "v_scale logit_cap=0.0 sinks=None xai_temperature_len=-1"
 _MLA = "has_mla=False use_pdl=False"
 _MODS = "page_size=1 score_mod=None aux_tensors=None"
 _LEAN = "enable_lean=None lean_Mp=None lean_Lp=None lean_Op=None lean_locks=None"
+_LAST = "uneven_batch=None stop_at_request_splits=False lse_out=None gate_sink=None"
 SGLANG_SIGNATURES = {
-    "decode_attention_fwd": f"{_COMMON} sm_scale k_scale {_SCORES} {_MLA} {_MODS} {_LEAN} uneven_batch=None",
-    "decode_attention_fwd_grouped": f"{_COMMON} sm_scale_withk {_SCORES} {_MLA} {_MODS} uneven_batch=None",
-    "decode_attention_fwd_normal": f"{_COMMON} sm_scale_withk {_SCORES} {_MODS} uneven_batch=None",
+    "decode_attention_fwd": f"{_COMMON} sm_scale k_scale {_SCORES} {_MLA} {_MODS} {_LEAN} {_LAST}",
+    "decode_attention_fwd_grouped": f"{_COMMON} sm_scale_withk {_SCORES} {_MLA} {_MODS} {_LAST}",
+    "decode_attention_fwd_normal": f"{_COMMON} sm_scale_withk {_SCORES} {_MODS} {_LAST}",
 }
 SHORT = (40, 0)
 
@@ -44,7 +46,9 @@ def test_signatures_are_sglangs(lean, name):
     assert parameters_of(getattr(lean, name)) == SGLANG_SIGNATURES[name].split()
 
 
-@pytest.mark.parametrize("name", [*SGLANG_SIGNATURES, "decode_attention", "merge_attention_states"])
+@pytest.mark.parametrize(
+    "name", [*SGLANG_SIGNATURES, "decode_attention", "decode_attention_fwd_paged", "merge_attention_states"]
+)
 def test_reference_adds_only_precision(lean, name):
     wanted = [*parameters_of(getattr(lean, name)), "precision=torch.float64"]
     assert parameters_of(getattr(lean.reference, name)) == wanted
@@ -60,6 +64,9 @@ def test_reference_adds_only_precision(lean, name):
         (cases.lean(), {"enable_lean": None}, "attend_split"),
         (cases.lean(), {"enable_lean": False}, "attend_split"),
         (cases.lean(), {"lean_locks": None}, "attend_split"),
+        (cases.lean(**cases.GATE_AND_LSE), {}, "attend_lean"),
+        (BlockTable(()), {}, "attend_lean"),
+        (BlockTable((), splits=1), {}, "attend_split"),
         (cases.simple(), {}, "attend_lean"),
         (cases.simple(), {"batch_invariant": True}, "attend_split"),
     ],
@@ -77,6 +84,7 @@ def test_hints_change_no_bit(lean, draw, case):
     problem = draw(case(lengths=SHORT))
     [plain] = problem.call(lean)
     hints = {"page_size": 16, "use_pdl": True, "uneven_batch": torch.ones_like(problem.arguments["num_kv_splits"])}
+    hints["stop_at_request_splits"] = True
     hints["aux_tensors"] = [torch.full_like(problem.arguments["q"], torch.nan)]  # which only a score_mod would read
     assert lean.decode_attention_fwd(**problem.arguments | hints) is None
     assert torch.equal(problem.arguments["o"], plain)

@@ -22,12 +22,14 @@ def padded(tensor):
 
 
 def assert_refused(lean, problem, error, message):
+    """Returns whether the error says that the upstream may take the call."""
     launches = []
-    with watching_launches(launches.append), pytest.raises(error, match=message):
+    with watching_launches(launches.append), pytest.raises(error, match=message) as raised:
         getattr(lean, problem.function)(**problem.arguments)
     assert launches == []
     written = [problem.arguments.get(name) for name in ("o", *problem.scratch)]
     assert all(t.isnan().all() for t in written if isinstance(t, torch.Tensor) and t.is_floating_point())
+    return isinstance(raised.value, NotImplementedError)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +137,11 @@ SCALES = {
     "normal": "sm_scale_withk v_scale logit_cap",
     "simple": "sm_scale k_scale v_scale logit_cap",
 }
-FLAGS = {"lean": "has_mla use_pdl enable_lean", "grouped": "has_mla use_pdl", "simple": "batch_invariant return_lse"}
+FLAGS = {
+    "lean": "has_mla use_pdl enable_lean stop_at_request_splits",
+    "grouped": "has_mla use_pdl",
+    "simple": "batch_invariant return_lse",
+}
 
 
 def each_name(table):

@@ -1,4 +1,4 @@
-"""Decode attention, split-K and Lean, with SGLang's interface and Transformers'."""
+"""Decode attention, split-K and Lean, with the interfaces of SGLang, vLLM and Transformers."""
 
 from . import reference
 from ._runtime import explain, warm_up
@@ -14,7 +14,7 @@ from .dense.api import decode_attention_dense, dense_decode_declines
 from .interface.api import flash_attn_forward, supports_flash_attn
 from .interface.misuse import missing_attribute as __getattr__  # noqa: F401
 from .merge.api import merge_attention_states
-from .paged.api import flash_attn_with_kvcache
+from .paged.api import decode_attention_fwd_paged, flash_attn_with_kvcache
 
 __all__ = [
     "_LEAN_BLOCK_M",
@@ -24,6 +24,7 @@ __all__ = [
     "decode_attention_fwd",
     "decode_attention_fwd_grouped",
     "decode_attention_fwd_normal",
+    "decode_attention_fwd_paged",
     "dense_decode_declines",
     "explain",
     "flash_attn_forward",

@@ -6,6 +6,7 @@ module's `relative_bias_score_mod`.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -161,18 +162,27 @@ def decode_attention_fwd(
     lean_Op: Tensor | None = None,
     lean_locks: Tensor | None = None,
     uneven_batch: Tensor | None = None,
+    stop_at_request_splits: bool = False,
+    lse_out: Tensor | None = None,
+    gate_sink: tuple[Tensor, Tensor] | None = None,
     *,
     precision: torch.dtype = torch.float64,
 ) -> None:
     is_lean = enable_lean and lean_locks is not None
     if has_mla and (is_lean or q.shape[1] != k_buffer.shape[1]):
         v_buffer = k_buffer[..., : v_buffer.shape[2]]
-    result, _ = decode_attention(
-        q, k_buffer, v_buffer, kv_indptr, kv_indices, sm_scale=sm_scale, k_scale=k_scale, v_scale=v_scale,
-        logit_cap=logit_cap, sinks=sinks, xai_temperature_len=xai_temperature_len, score_mod=score_mod,
+    attend = partial(
+        decode_attention, q, k_buffer, v_buffer, kv_indptr, kv_indices, sm_scale=sm_scale, k_scale=k_scale,
+        v_scale=v_scale, logit_cap=logit_cap, xai_temperature_len=xai_temperature_len, score_mod=score_mod,
         aux_tensors=aux_tensors, return_lse=True, precision=precision,
     )  # fmt: skip
+    result, lse = attend(sinks=sinks)
+    if gate_sink is not None:
+        gate, gate_sinks = (x[: len(q)].to(precision) for x in gate_sink)
+        result = result * gate.unflatten(1, result.shape[1:]).sigmoid() * (lse - gate_sinks).sigmoid()[..., None]
     o.copy_(result)
+    if lse_out is not None:
+        lse_out.copy_(lse if sinks is None else attend()[1])
 
 
 def decode_attention_fwd_grouped(
@@ -197,6 +207,9 @@ def decode_attention_fwd_grouped(
     score_mod: ScoreMod | None = None,
     aux_tensors: Sequence[Tensor] | None = None,
     uneven_batch: Tensor | None = None,
+    stop_at_request_splits: bool = False,
+    lse_out: Tensor | None = None,
+    gate_sink: tuple[Tensor, Tensor] | None = None,
     *,
     precision: torch.dtype = torch.float64,
 ) -> None:
@@ -204,7 +217,7 @@ def decode_attention_fwd_grouped(
     decode_attention_fwd(
         q, k_buffer, values, o, kv_indptr, kv_indices, attn_logits, attn_lse, num_kv_splits, max_kv_splits,
         1.0, sm_scale_withk, v_scale, logit_cap, sinks, xai_temperature_len,
-        score_mod=score_mod, aux_tensors=aux_tensors, precision=precision,
+        score_mod=score_mod, aux_tensors=aux_tensors, lse_out=lse_out, gate_sink=gate_sink, precision=precision,
     )  # fmt: skip
 
 
@@ -228,14 +241,53 @@ def decode_attention_fwd_normal(
     score_mod: ScoreMod | None = None,
     aux_tensors: Sequence[Tensor] | None = None,
     uneven_batch: Tensor | None = None,
+    stop_at_request_splits: bool = False,
+    lse_out: Tensor | None = None,
+    gate_sink: tuple[Tensor, Tensor] | None = None,
     *,
     precision: torch.dtype = torch.float64,
 ) -> None:
     decode_attention_fwd_grouped(
         q, k_buffer, v_buffer, o, kv_indptr, kv_indices, attn_logits, attn_lse, num_kv_splits, max_kv_splits,
         sm_scale_withk, v_scale, logit_cap, sinks, xai_temperature_len,
-        score_mod=score_mod, aux_tensors=aux_tensors, precision=precision,
+        score_mod=score_mod, aux_tensors=aux_tensors, lse_out=lse_out, gate_sink=gate_sink, precision=precision,
     )  # fmt: skip
+
+
+def decode_attention_fwd_paged(
+    q: Tensor,
+    k_buffer: Tensor,
+    v_buffer: Tensor,
+    o: Tensor,
+    lse: Tensor,
+    req_to_token: Tensor,
+    b_seq_len: Tensor,
+    attn_logits: Tensor,
+    num_kv_splits: int,
+    sm_scale: float,
+    page_size: int = 1,
+    logit_cap: float = 0.0,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    is_mla: bool = False,
+    sliding_window: int | None = None,
+    *,
+    precision: torch.dtype = torch.float64,
+) -> None:
+    if is_mla and q.shape[1] != k_buffer.shape[-2]:
+        v_buffer, v_scale = k_buffer[..., : v_buffer.shape[-1]], k_scale
+    factors = [1.0 if x is None or k_buffer.element_size() > 1 else x for x in (k_scale, v_scale)]
+    for request, length in enumerate(b_seq_len[: len(q)].tolist()):
+        tokens = torch.arange(max(length, 0), device=q.device)
+        tokens = tokens[-sliding_window:] if sliding_window and sliding_window > 0 else tokens
+        pages, offsets = req_to_token[request, tokens // page_size].long(), tokens % page_size
+        place = (pages, offsets) if k_buffer.ndim == 4 else pages * page_size + offsets
+        k, v = (_gather(cache, place, torch.float64).transpose(0, 1) for cache in (k_buffer, v_buffer))
+        one = slice(request, request + 1)
+        o[one], lse[one] = decode_attention(
+            q[one], k, v, torch.tensor([0, len(k)]), torch.arange(len(k), device=q.device), sm_scale=sm_scale,
+            k_scale=factors[0], v_scale=factors[1], logit_cap=logit_cap, return_lse=True, precision=precision,
+        )  # fmt: skip
 
 
 def _attend_dense(
@@ -264,7 +316,7 @@ def _attend_dense(
     return (weights[..., :-1].to(wide) @ v).to(precision).transpose(1, 2), lse
 
 
-def _gather(cache: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:
+def _gather(cache: Tensor, slots: Tensor | tuple[Tensor, Tensor], dtype: torch.dtype) -> Tensor:
     """[kv_heads, tokens, channels]. FP8 goes as bytes, which every build of torch can index."""
     rows = cache.view(torch.uint8)[slots].view(cache.dtype) if cache.element_size() == 1 else cache[slots]
     return rows.to(dtype).transpose(0, 1)

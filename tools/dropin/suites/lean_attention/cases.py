@@ -10,7 +10,7 @@ import torch
 
 from ...parity import Tolerance
 from ...problem import Problem
-from .inputs import Layout, fill_slots, lean_buffers, make_page_table, make_pools, nan_rows, split_k_buffers
+from .inputs import Layout, fill_slots, lean_buffers, make_page_table, make_pools, nan_rows, nans, split_k_buffers
 
 # "lean" and "split" call `decode_attention_fwd`; "simple" and "invariant" call `decode_attention`.
 Route = Literal["lean", "split", "grouped", "normal", "simple", "invariant"]
@@ -28,6 +28,8 @@ def output_tolerance(dtype: torch.dtype) -> Tolerance:
 def forward_problem(function: str, fast: bool | None, **arguments: Any) -> Problem:
     """A call of one of SGLang's entry points."""
     outputs: dict[str, Tolerance | None] = {"o": output_tolerance(arguments["o"].dtype)}
+    if "lse_out" in arguments:
+        outputs["lse_out"] = LSE_TOLERANCE
     return Problem(function, arguments, outputs, arguments["q"].dtype, fast=fast, scratch=_SCRATCH, in_place=True)
 
 
@@ -58,6 +60,8 @@ class Attention:
     sinks: torch.dtype | None = None
     temperature_len: int = -1
     bias_reach: int = 0  # the tokens that `relative_bias_score_mod` reaches, if it is used
+    writes_lse: bool = False
+    gated: bool = False
 
     def build(self, kernel: ModuleType) -> Problem:
         arguments = self._inputs() | self._score_options(kernel)
@@ -142,6 +146,13 @@ class Attention:
             arguments["num_kv_splits"].random_(1, self.splits + 1)
         if self.has_mla:
             arguments["has_mla"] = True
+        batch, heads, value_size = self._out_shape
+        if self.writes_lse:
+            arguments |= {"lse_out": nans(batch, heads + 3)[:, :heads], "stop_at_request_splits": True}
+        if self.gated:
+            # Both are columns of one projection, as in Inkling 2.
+            gate, sinks = (torch.randn(batch, heads * (value_size + 1)) * 2).to(self.dtype).tensor_split([-heads], 1)
+            arguments["gate_sink"] = gate, sinks.add_(torch.tensor(self.lengths)[:, None].log1p())
         function = "decode_attention_fwd"
         if self.route == "lean":
             programs = self.programs or kernel._lean_decode_launch_params(self.kv_heads, self.heads // self.kv_heads)[0]

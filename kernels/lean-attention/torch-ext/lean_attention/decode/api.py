@@ -90,6 +90,9 @@ def decode_attention_fwd(
     lean_Op: Tensor | None = None,
     lean_locks: Tensor | None = None,
     uneven_batch: Tensor | None = None,
+    stop_at_request_splits: bool = False,
+    lse_out: Tensor | None = None,
+    gate_sink: tuple[Tensor, Tensor] | None = None,
 ) -> None:
     """Attend one query token per request to its cached tokens, and write the result to `o`.
 
@@ -108,13 +111,18 @@ def decode_attention_fwd(
         use_pdl, page_size, uneven_batch: hints that change nothing. Indices are token slots at every page size.
         lean_Mp, lean_Lp, lean_Op: contiguous float32 scratch [P, 16], [P, 16] and [P, 16, d_v], for P programs.
         lean_locks: int32 [P], left as it is.
+        stop_at_request_splits: changes nothing, since the merge never reads past a request's own chunks.
+        lse_out: float32 [batch, heads], filled with the natural log-sum-exp, without any sink.
+        gate_sink: `(gate [batch, heads * d_v], sinks [batch, heads])`, which multiply the output by
+            `sigmoid(gate) * sigmoid(lse - sinks)`. It excludes the argument `sinks`.
     """
     key, aux = key_and_aux(score_mod, aux_tensors)
     tensors = q, k_buffer, v_buffer, kv_indptr, kv_indices
     scores = sm_scale, k_scale, v_scale, logit_cap, sinks, xai_temperature_len, key, aux
-    buffers = o, attn_logits, attn_lse, num_kv_splits, max_kv_splits
+    gate, gate_sinks = (None, None) if gate_sink is None else _pair(gate_sink)
+    buffers = o, attn_logits, attn_lse, num_kv_splits, max_kv_splits, lse_out, gate, gate_sinks
     lean = enable_lean, lean_Mp, lean_Lp, lean_Op, lean_locks
-    fields = *tensors, *scores, *buffers, has_mla, use_pdl, page_size, False, *lean
+    fields = *tensors, *scores, *buffers, has_mla, use_pdl, stop_at_request_splits, page_size, False, *lean
     FORWARD(Forward(*fields))
 
 
@@ -140,13 +148,17 @@ def decode_attention_fwd_grouped(
     score_mod: Any = None,
     aux_tensors: Sequence[Tensor] | None = None,
     uneven_batch: Tensor | None = None,
+    stop_at_request_splits: bool = False,
+    lse_out: Tensor | None = None,
+    gate_sink: tuple[Tensor, Tensor] | None = None,
 ) -> None:
     """The split-K of `decode_attention_fwd`, for any group size. `sm_scale_withk` is `sm_scale * k_scale`."""
     key, aux = key_and_aux(score_mod, aux_tensors)
     tensors = q, k_buffer, v_buffer, kv_indptr, kv_indices
     scores = 1.0, sm_scale_withk, v_scale, logit_cap, sinks, xai_temperature_len, key, aux
-    buffers = o, attn_logits, attn_lse, num_kv_splits, max_kv_splits
-    fields = *tensors, *scores, *buffers, has_mla, use_pdl, page_size, True, *NO_LEAN
+    gate, gate_sinks = (None, None) if gate_sink is None else _pair(gate_sink)
+    buffers = o, attn_logits, attn_lse, num_kv_splits, max_kv_splits, lse_out, gate, gate_sinks
+    fields = *tensors, *scores, *buffers, has_mla, use_pdl, stop_at_request_splits, page_size, True, *NO_LEAN
     FORWARD(Forward(*fields))
 
 
@@ -170,11 +182,25 @@ def decode_attention_fwd_normal(
     score_mod: Any = None,
     aux_tensors: Sequence[Tensor] | None = None,
     uneven_batch: Tensor | None = None,
+    stop_at_request_splits: bool = False,
+    lse_out: Tensor | None = None,
+    gate_sink: tuple[Tensor, Tensor] | None = None,
 ) -> None:
     """`decode_attention_fwd_grouped` without `has_mla`."""
     key, aux = key_and_aux(score_mod, aux_tensors)
     tensors = q, k_buffer, v_buffer, kv_indptr, kv_indices
     scores = 1.0, sm_scale_withk, v_scale, logit_cap, sinks, xai_temperature_len, key, aux
-    buffers = o, attn_logits, attn_lse, num_kv_splits, max_kv_splits
-    fields = *tensors, *scores, *buffers, False, False, page_size, True, *NO_LEAN
+    gate, gate_sinks = (None, None) if gate_sink is None else _pair(gate_sink)
+    buffers = o, attn_logits, attn_lse, num_kv_splits, max_kv_splits, lse_out, gate, gate_sinks
+    fields = *tensors, *scores, *buffers, False, False, stop_at_request_splits, page_size, True, *NO_LEAN
     FORWARD(Forward(*fields))
+
+
+def _pair(gate_sink: Any) -> Sequence[Tensor]:
+    if not isinstance(gate_sink, (tuple, list)):
+        raise TypeError(f"gate_sink must be a pair of tensors, got {type(gate_sink).__name__}")
+    if len(gate_sink) != 2:
+        raise ValueError(f"gate_sink must be a pair of tensors, got {len(gate_sink)} items")
+    if gate_sink[0] is None or gate_sink[1] is None:
+        raise TypeError("gate_sink must be a pair of tensors, got None in it")
+    return gate_sink

@@ -36,6 +36,9 @@ class Outputs(NamedTuple):
     lse_counts_sink: Any
     v_scale: Any
     v_factor: Any  # like `Inputs.k_factor`
+    lse_out: Any  # this and the next two are strided by request, or None
+    gate: Any
+    gate_sinks: Any
 
 
 class Partials(NamedTuple):
@@ -98,7 +101,7 @@ def _broadcast_mask(mask: Operand) -> Strided:
 
 
 def outputs_of(call: Call) -> Outputs:
-    logits, sinks = call.attn_logits, call.operands.sinks
+    logits, sinks, gate = call.attn_logits, call.operands.sinks, call.gate
     row_stride, head_stride, split_stride = (stride // call.out.shape[2] for stride in logits.strides[:3])
     return Outputs(
         out=Strided.of_rows(call.out),
@@ -112,7 +115,15 @@ def outputs_of(call: Call) -> Outputs:
         lse_counts_sink=float(call.lse_counts_sink),
         v_scale=call.operands.v_scale,
         v_factor=unaligned(call.operands.v_factor),
+        lse_out=None if call.lse_out is None else _by_head(call.lse_out),
+        gate=None if gate is None else Strided.of_rows(gate.logits),
+        gate_sinks=None if gate is None else _by_head(gate.sinks),
     )
+
+
+def _by_head(x: Operand) -> Strided:
+    """A thread touches one element of it, so its alignment is worth no variant."""
+    return Strided(unaligned(x), (varying(x.strides[0]),))
 
 
 def lean_arguments(call: Call) -> tuple[LeanArguments, int]:

@@ -54,8 +54,12 @@ class Forward(NamedTuple):
     attn_lse: AnyTensor
     num_kv_splits: AnyTensor
     max_kv_splits: int
+    lse_out: AnyTensor
+    gate: AnyTensor
+    gate_sinks: AnyTensor
     has_mla: bool
     use_pdl: bool
+    stop_at_request_splits: bool
     page_size: int
     is_grouped: bool  # a direct call of split-K, whose `sm_scale_withk` is in `k_scale`
     enable_lean: bool | None
@@ -78,7 +82,11 @@ class Lean(NamedTuple):
 
 class SplitK(NamedTuple):
     counts: Operand | None  # each request's chunks; None for all that `attn_logits` has room for
-    lse: Operand | None  # contiguous [B, H], for the log-sum-exp over all chunks
+
+
+class Gate(NamedTuple):
+    logits: Operand  # [>= B, H * Dv]
+    sinks: Operand  # [>= B, H], in place of the operands' own
 
 
 class Dense(NamedTuple):
@@ -104,6 +112,8 @@ class Call(NamedTuple):
     algorithm: Any  # a `Lean` or a `SplitK`
     lse_counts_sink: bool
     dense: Dense | None = None
+    lse_out: Operand | None = None  # [B, H], for the log-sum-exp over all of a request's tokens
+    gate: Gate | None = None
 
     @property
     def group(self) -> int:

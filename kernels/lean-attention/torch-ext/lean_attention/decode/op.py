@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .._ops import add_op_namespace_prefix, ops
 from .._runtime import AnyTensor, Operand, Operation, Paths, Plan, check_integer, check_number, checked_flag
-from .buffers import check_buffers, check_lean_scratch
-from .call import NO_LEAN, Call, Decode, Dense, Forward, Lean, SplitK
+from .buffers import check_buffers, check_gate, check_lean_scratch
+from .call import NO_LEAN, Call, Decode, Dense, Forward, Gate, Lean, SplitK
 from .gates import _LEAN_BLOCK_M
 from .operands import OPERANDS_SCHEMA, Operands, check_operands
 from .scales import on_device
@@ -53,9 +53,15 @@ def _plan_decode(plan: Plan, call: Decode) -> Any:
     operands = _checked_decode(_pinned(call))
     q, k, v = operands.q, operands.k, operands.v
     out, lse = _outputs(q, v, call.out_dtype or q.dtype)
-    from_keys = v.shape[2] < k.shape[2] and v.starts_with(k) and v.strides == k.strides
-    add_attention(plan, operands, out, lse, from_keys=from_keys, batch_invariant=call.batch_invariant)
+    from_keys = lies_in_keys(v, k)
+    add_attention(
+        plan, operands, out, lse, from_keys=from_keys, splits=_INVARIANT_SPLITS if call.batch_invariant else None
+    )
     return (out, lse) if call.return_lse else out
+
+
+def lies_in_keys(v: Operand, k: Operand) -> bool:
+    return v.shape[2] < k.shape[2] and v.starts_with(k) and v.strides == k.strides
 
 
 def add_attention(
@@ -65,20 +71,23 @@ def add_attention(
     lse: Operand,
     *,
     from_keys: bool = False,
-    batch_invariant: bool = False,
+    splits: int | None = None,
     dense: Dense | None = None,
 ) -> None:
-    """Fill `out` [B, H, Dv] and a contiguous `lse` [B, H] from checked operands, on scratch of the plan's own."""
+    """Fill `out` [B, H, Dv] and a contiguous `lse` [B, H] from checked operands, on scratch of the plan's own.
+
+    It runs Lean, or with `splits` a split-K whose bits ignore the rest of the batch.
+    """
     batch, heads, value_size = out.shape
     algorithm: Lean | SplitK
-    if batch_invariant:
-        splits, attn_lse = _INVARIANT_SPLITS, lse.new_empty((batch, heads, _INVARIANT_SPLITS))
-        algorithm = SplitK(None, lse)
+    if splits:
+        algorithm, attn_lse, lse_out = SplitK(None), lse.new_empty((batch, heads, splits)), lse
     else:
-        splits, attn_lse, rows = 1, lse, (plan.device.multiprocessors, _LEAN_BLOCK_M)
+        splits, attn_lse, lse_out, rows = 1, lse, None, (plan.device.multiprocessors, _LEAN_BLOCK_M)
         algorithm = Lean(lse.new_empty(rows), lse.new_empty(rows), lse.new_empty((*rows, value_size)))
     attn_logits = lse.new_empty((batch, heads, splits, value_size))
-    _build(plan, Call(operands, from_keys, out, attn_logits, attn_lse, algorithm, lse_counts_sink=True, dense=dense))
+    buffers = out, attn_logits, attn_lse
+    _build(plan, Call(operands, from_keys, *buffers, algorithm, lse_counts_sink=True, dense=dense, lse_out=lse_out))
 
 
 def _trace_decode(call: Decode) -> Any:
@@ -93,7 +102,9 @@ def _checked_forward(call: Forward) -> tuple[Operands, bool, bool]:
     check_integer("page_size", call.page_size, least=1)
     operands = check_operands(call, "k_buffer", "v_buffer", "sm_scale_withk" if call.is_grouped else "k_scale")
     check_buffers(call, operands)
+    check_gate(call, operands)
     checked_flag("use_pdl", call.use_pdl)
+    checked_flag("stop_at_request_splits", call.stop_at_request_splits)
     has_mla = checked_flag("has_mla", call.has_mla)
     is_lean = checked_flag("enable_lean", call.enable_lean) and call.lean_locks is not None
     if is_lean:
@@ -109,15 +120,18 @@ def _checked_forward(call: Forward) -> tuple[Operands, bool, bool]:
 def _plan_forward(plan: Plan, call: Forward) -> None:
     call = _pinned(call)
     operands, is_lean, from_keys = _checked_forward(call)
-    algorithm = Lean(call.lean_Mp, call.lean_Lp, call.lean_Op) if is_lean else SplitK(call.num_kv_splits, None)
+    algorithm = Lean(call.lean_Mp, call.lean_Lp, call.lean_Op) if is_lean else SplitK(call.num_kv_splits)
     attn_logits = call.attn_logits[:, :, : int(call.max_kv_splits)]
-    checked = Call(operands, from_keys, call.o, attn_logits, call.attn_lse, algorithm, lse_counts_sink=False)
+    buffers = call.o, attn_logits, call.attn_lse
+    gate = None if call.gate is None else Gate(call.gate, call.gate_sinks)
+    checked = Call(operands, from_keys, *buffers, algorithm, lse_counts_sink=False, lse_out=call.lse_out, gate=gate)
     _build(plan, checked, "k_scale or sm_scale_withk")  # a registered op does not know which function called it
 
 
 def _trace_forward(call: Forward) -> None:
     operands, is_lean, from_keys = _checked_forward(call)
-    buffers = call.o, call.attn_logits, call.attn_lse, call.num_kv_splits, call.max_kv_splits, from_keys
+    scratch = call.attn_logits, call.attn_lse, call.num_kv_splits, call.max_kv_splits
+    buffers = call.o, *scratch, call.lse_out, call.gate, call.gate_sinks, from_keys
     if is_lean:
         ops.lean.default(*buffers, call.lean_Mp, call.lean_Lp, call.lean_Op, call.lean_locks, *operands)
     else:
@@ -139,7 +153,7 @@ FORWARD = Operation(Forward, _plan_forward, _trace_forward, differentiate=_witho
 
 _BUFFERS_SCHEMA = (
     "Tensor(a!) o, Tensor(b!) attn_logits, Tensor(c!) attn_lse, Tensor num_kv_splits, SymInt max_kv_splits,"
-    " bool values_from_keys"
+    " Tensor(g!)? lse_out, Tensor? gate, Tensor? gate_sinks, bool values_from_keys"
 )
 torch.library.define(
     add_op_namespace_prefix("decode"),
@@ -171,14 +185,14 @@ def _decode(out_dtype: torch.dtype, batch_invariant: bool, *operands: Any) -> tu
 
 @torch.library.impl(add_op_namespace_prefix("split_k"), "default")
 def _split_k(*arguments: Any) -> None:
-    _run_forward(arguments[:6], NO_LEAN, arguments[6:])
+    _run_forward(arguments[:9], NO_LEAN, arguments[9:])
 
 
 @torch.library.impl(add_op_namespace_prefix("lean"), "default")
 def _lean(*arguments: Any) -> None:
-    _run_forward(arguments[:6], (True, *arguments[6:10]), arguments[10:])
+    _run_forward(arguments[:9], (True, *arguments[9:13]), arguments[13:])
 
 
 def _run_forward(buffers: tuple, lean: tuple, operands: tuple) -> None:
-    use_pdl, page_size, is_grouped = False, 1, True  # so that `values_from_keys` counts as it stands
-    FORWARD.run(Forward._make((*Operands(*operands).as_given(), *buffers, use_pdl, page_size, is_grouped, *lean)))
+    hints, is_grouped = (False, False, 1), True  # so that `values_from_keys` counts as it stands
+    FORWARD.run(Forward._make((*Operands(*operands).as_given(), *buffers, *hints, is_grouped, *lean)))

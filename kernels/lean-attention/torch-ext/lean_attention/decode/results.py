@@ -20,14 +20,22 @@ def store_output(
     log: tl.tensor,
     VALUE_DIM: tl.constexpr,
 ) -> tl.tensor:
-    """Apply the sink and the value scale; return the log-sum-exp to report."""
-    sink = tl.load(outputs.sinks + head, real & (outputs.has_sinks != 0), float("-inf")).to(tl.float32)
+    """Apply the gate, the sink and the value scale; return the log-sum-exp to report."""
+    if outputs.gate is not None:
+        gates = address(outputs.gate, (request,)) + head.to(tl.int64) * VALUE_DIM + channel
+        out = out / (1.0 + tl.exp(-tl.load(gates, real & (channel < VALUE_DIM), 0.0).to(tl.float32)))
+        sink = tl.load(address(outputs.gate_sinks, (request,)) + head, real, float("-inf")).to(tl.float32)
+    else:
+        sink = tl.load(outputs.sinks + head, real & (outputs.has_sinks != 0), float("-inf")).to(tl.float32)
     # Without keys or a sink this is exp(-inf - 0): nothing is taken from an output of zeros.
     factor = outputs.v_scale * read_factor(outputs.v_factor) / (1.0 + tl.exp(sink - finite_shift(log)))
     tl.store(address(outputs.out, (request, head)) + channel, out * factor, real & (channel < VALUE_DIM))
     larger, smaller = tl.where(sink > log, sink, log), tl.minimum(sink, log)
     with_sink = larger + tl.log(1.0 + tl.exp(smaller - tl.where(tl.abs(larger) == float("inf"), 0.0, larger)))
-    return tl.where(outputs.lse_counts_sink != 0, with_sink, log)
+    reported = tl.where(outputs.lse_counts_sink != 0, with_sink, log)
+    if outputs.lse_out is not None:
+        tl.store(address(outputs.lse_out, (request,)) + head, reported, real)
+    return reported
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._ops import add_op_namespace_prefix, ops
-from .._runtime import AnyTensor, Operand, Operation, Plan, check_strided, check_tensor
+from .._runtime import AnyTensor, Operand, Operation, Plan, UnsupportedError, check_strided, check_tensor
 from ..decode.call import Dense
 from ..decode.op import add_attention
 from ..decode.operands import Operands, check_heads, checked_scoring, refuse_gradients
@@ -34,7 +34,9 @@ def _checked(call: DenseDecode) -> DenseDecode:
     check_tensor("v_cache", v, (batch, kv_heads, tokens, "d_v"), (q.dtype,), q.device)
     check_heads(heads, kv_heads, head_size, v.shape[3], "k_cache", "v_cache")
     if batch * queries * tokens > MOST_TOKENS:
-        raise ValueError(f"q's rows times k_cache's tokens must be below 2**31, got {batch * queries} and {tokens}")
+        raise UnsupportedError(
+            f"q's rows times k_cache's tokens must be below 2**31, got {batch * queries} and {tokens}"
+        )
     if mask is not None:
         check_strided("mask", mask, ("batch", "heads", "queries", tokens), MASK_DTYPES, q.device)
         if any(mask.shape[dim] != 1 and mask.shape[dim] != q.shape[dim] for dim in range(3)):

@@ -1,1 +1,1 @@
-"""Decode attention over block tables, with FlashAttention's interface."""
+"""Decode attention over block tables, with the interfaces of FlashAttention and vLLM."""

@@ -1,9 +1,11 @@
-"""FlashAttention's call for a paged cache."""
+"""FlashAttention's call for a paged cache, and vLLM's."""
 
 from torch import Tensor
 
 from .call import Paged
 from .op import PAGED
+from .vllm_call import PagedForward
+from .vllm_op import PAGED_FORWARD
 
 
 def flash_attn_with_kvcache(
@@ -47,3 +49,43 @@ def flash_attn_with_kvcache(
     tensors = q, k_cache, v_cache, k, v, cache_seqlens, block_table
     fields = *tensors, softmax_scale, causal, *window_size, softcap, s_aux, return_softmax_lse
     return PAGED(Paged(*fields))
+
+
+def decode_attention_fwd_paged(
+    q: Tensor,
+    k_buffer: Tensor,
+    v_buffer: Tensor,
+    o: Tensor,
+    lse: Tensor,
+    req_to_token: Tensor,
+    b_seq_len: Tensor,
+    attn_logits: Tensor,
+    num_kv_splits: int,
+    sm_scale: float,
+    page_size: int = 1,
+    logit_cap: float = 0.0,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    is_mla: bool = False,
+    sliding_window: int | None = None,
+) -> None:
+    """vLLM's Triton `decode_attention_fwd`: attend one query token per request to its pages, into `o` and `lse`.
+
+    Args:
+        q: float16, bfloat16 or float32 [batch, heads, d].
+        k_buffer, v_buffer: [pages, page_size, kv_heads, d] and [pages, page_size, kv_heads, d_v], or with the first two
+            dimensions joined. Both are in q's dtype, or both in one FP8 dtype.
+        o: [batch, heads, d_v], in q's dtype or float32. An empty request gives zeros.
+        lse: contiguous float32 [batch, heads], for the natural log-sum-exp.
+        req_to_token, b_seq_len: the block table [>= batch, pages for a request] and the lengths [>= batch], int32 or
+            int64. Wrong values give wrong results, but reach no memory outside the caches.
+        attn_logits: vLLM's scratch [>= batch, heads, num_kv_splits, d_v + 1], left as it is.
+        num_kv_splits: 1 makes each request's bits independent of the rest of the batch. More runs Lean.
+        k_scale, v_scale: floating-point tensors of one element, which multiply an FP8 cache and no other.
+        is_mla: take the values from the first d_v channels of the keys, and so scale them by `k_scale`. With one query
+            head for each KV head, `v_buffer` is read regardless.
+        sliding_window: if positive, attend only to that many of a request's last tokens.
+    """
+    tensors = q, k_buffer, v_buffer, o, lse, req_to_token, b_seq_len, attn_logits
+    fields = *tensors, num_kv_splits, sm_scale, page_size, logit_cap, k_scale, v_scale, is_mla, sliding_window
+    PAGED_FORWARD(PagedForward(*fields))

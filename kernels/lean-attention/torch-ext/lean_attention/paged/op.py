@@ -9,20 +9,14 @@ from .._ops import add_op_namespace_prefix, ops
 from .._runtime import AnyTensor, Operand, Operation, Plan
 from ..decode.op import add_attention
 from ..decode.operands import Operands, refuse_gradients
-from .call import Paged, checked, slot_layout
-from .portable.plan import add_append, add_listing
+from .call import Paged, checked, pool_of
+from .portable.plan import Listing, add_append, add_listing
 
 
 def _outputs(q: AnyTensor, v_cache: AnyTensor) -> tuple[AnyTensor, AnyTensor]:
     batch, queries, heads, _ = q.shape
     out = q.new_empty((batch, queries, heads, v_cache.shape[3]))
     return out, q.new_empty((batch, queries, heads), dtype=torch.float32)
-
-
-def _pool(cache: Operand) -> Operand:
-    """[slots, kv_heads, d]. What lies between its pages is in no request."""
-    (pages, page_size, *row), (stride, page_step) = cache.shape, slot_layout(cache)
-    return cache.as_strided(((pages - 1) * page_step + page_size, *row), (stride, *cache.strides[2:]))
 
 
 def _plan_append(plan: Plan, call: Paged) -> None:
@@ -33,8 +27,8 @@ def _plan_attend(plan: Plan, call: Paged) -> tuple[Operand, Operand]:
     call = checked(call)
     out, lse = _outputs(call.q, call.v_cache)
     batch, queries, heads, value_size = out.shape
-    requests, k, v = batch * queries, _pool(call.k_cache), _pool(call.v_cache)
-    indptr, indices = add_listing(plan, call, k.shape[0])
+    requests, k, v = batch * queries, pool_of(call.k_cache), pool_of(call.v_cache)
+    indptr, indices = add_listing(plan, Listing.of(call))
     rows = call.q.reshape(requests, heads, call.q.shape[3])
     operands = Operands.plain(rows, k, v, indptr, indices, call.softmax_scale, call.softcap, call.s_aux)
     add_attention(plan, operands, out.view(requests, heads, value_size), lse.view(requests, heads))

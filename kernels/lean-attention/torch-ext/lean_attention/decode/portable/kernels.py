@@ -56,7 +56,6 @@ def merge_splits(
     outputs: Outputs,
     indptr: tl.tensor,
     counts: tl.tensor,
-    lse: tl.tensor,
     heads: tl.tensor,
     VALUE_DIM: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -72,9 +71,7 @@ def merge_splits(
     channel = tl.arange(0, CHANNELS)[None, :]
     outs, logs = address(outputs.logits, (request, head)), address(outputs.lse, (request, head))
     out, log = merge_parts(outs, logs, outs, logs, outputs.split_stride, count, channel, VALUE_DIM, PARTS)
-    log = store_output(outputs, request, head, head >= 0, channel, out, log, VALUE_DIM)
-    if lse is not None:
-        tl.store(lse + request.to(tl.int64) * heads + head, log)
+    store_output(outputs, request, head, head >= 0, channel, out, log, VALUE_DIM)
 
 
 @triton.jit(do_not_specialize=["aux_length", "work"])

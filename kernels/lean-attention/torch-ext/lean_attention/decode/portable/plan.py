@@ -55,7 +55,6 @@ def _split_k(plan: Plan, call: Call) -> None:
         outputs=outputs,
         indptr=call.operands.kv_indptr,
         counts=call.algorithm.counts,
-        lse=call.algorithm.lse,
         heads=heads,
         VALUE_DIM=value_dim,
         CHANNELS=form.value_channels,
