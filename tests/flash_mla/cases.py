@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from dropin.suites.flash_mla.cases import Append, Decode, Dequantize, Prefill, Quantize, Scope
+from dropin.suites.flash_mla.cases import Append, Decode, Dequantize, Into, Prefill, Quantize, Scope
 from dropin.suites.flash_mla.dense import Dense
 from dropin.suites.flash_mla.varlen import Varlen
 
@@ -52,6 +52,9 @@ PARITY = {
     "decode-rope-apart-strided": plain(1, 1, 3, 576, Scope(9, 3, tokens=20), strides="strided", rope_apart=True),
     "decode-bf16-cache": plain(2, 2, 65, 576, ragged(70, 53), Scope(65, 1), strides="strided"),
     "decode-fp16-cache": Decode(1, 1, 3, 512, Scope(400, 2), cache_dtype=FP16),
+    "dense-into": Into(Dense([70, 3], heads=4, kv_heads=2)),
+    "decode-into": Into(Decode(2, 1, 3, 576, Scope(9, tokens=64))),
+    "prefill-into-base-2": Into(Prefill(4, 8, 576, 70, s_kv=90, in_base_2=True), spare_heads=56),
     "prefill-dq": Prefill(4, 15, 576, 70, differentiated=("q", "attn_sink")),
     "varlen": Varlen(SEQUENCES, margin=3),
     "varlen-grouped-d192": Varlen([(40, 70)], 4, 2, WIDE, causal=False, packing="kvpacked", strides="strided"),
@@ -114,6 +117,9 @@ _SCHEDULES = {
     **{f"prefill-many-skewed-d{d}": Prefill(500, 128, d, 2048, lengths="skewed") for d in DIMS},
     **{f"prefill-many-rising-d{d}": Prefill(150, 128, d, 2048, 8192, scores="rising") for d in DIMS},
     **{f"decode-page{p}-d{d}": Decode(2, 1, 64, d, Scope(64, p)) for p, d in alternating(PAGES[::-1])},
+    **{f"prefill-many-into-d{d}": Into(Prefill(301, h, d, 200), spare_heads=32) for h, d in alternating((32, 65))},
+    **{f"prefill-many-base-2-d{d}": Prefill(301, 64, d, 200, in_base_2=True) for d in DIMS},
+    **{f"prefill-split-into-d{d}": Into(Prefill(5, 16, d, 2048, in_base_2=True), spare_heads=48) for d in DIMS},
     "prefill-many-fp16": Prefill(300, 128, 576, 700, dtype=torch.float16, strides="strided"),
     **{f"decode-b{b}": Decode(b, 2, 128, 576, Scope(2048, tokens=16384), scales="mixed") for b in BATCHES},
     **{f"decode-b{b}-ragged": Decode(b, 1, 64, d, ragged(130, 256), ragged(1024, 2)) for b, d in alternating(BATCHES)},
@@ -252,6 +258,7 @@ REPLAYED = [
 TRACED = [
     *("prefill-ragged-split", "prefill-dq", "decode-extra-ragged-d512", "decode-float8-cache", "dense-not-causal"),
     *("varlen-qkvpacked-fp16", "quantize-d512", "dequantize-d576", "append", "dense-rope-apart"),
+    *("dense-into", "decode-into", "prefill-into-base-2"),
 ]
 
 PROBED = {
@@ -262,6 +269,8 @@ PROBED = {
     "probe-sparse-bf16": plain(3, 1, 3, 576, Scope(70, 3, tokens=90)),
     "probe-dense": Dense([70, 3, 9], s_q=3, heads=6, kv_heads=3, page_size=3),
     "probe-dense-rope-apart": Dense([7, 3], heads=2, page_size=3, leftpad=[4, 1], rope_apart=True),
+    "probe-prefill-into": Into(Prefill(2, 2, 512, 9, s_kv=9)),
+    "probe-dense-into": Into(Dense([7, 3], heads=2, page_size=3)),
     "probe-varlen": Varlen([(9, 20), (70, 70)], 6, 3),
     "probe-kvpacked": Varlen([(9, 20)], 2, 2, packing="kvpacked"),
     "probe-qkvpacked": Varlen([(20, 20)], 2, 2, packing="qkvpacked"),
@@ -270,7 +279,11 @@ PROBED = {
     "probe-append": Append(),
 }
 
-UNPROBED = {"allocate_k_cache": "takes no tensor", "get_mla_metadata": "ignores its arguments, and launches nothing"}
+UNPROBED = {
+    "allocate_k_cache": "takes no tensor",
+    "get_mla_metadata": "ignores its arguments, and launches nothing",
+    "get_mla_decoding_metadata": "reads only its tensor's length, and launches nothing",
+}
 
 CONTIGUOUS_ONLY = []
 
@@ -323,6 +336,7 @@ SPILL_BUDGETS |= dict.fromkeys(("attend_queries", "differentiate_queries", "diff
 SPILL_BUDGETS |= dict.fromkeys(("weigh_token", "scatter_slab"), (0, 0))
 
 WIDE_VARLEN = Varlen([(2, 2)], dims=WIDE)
+SLICED_PREFILL = Into(Prefill(2, 16, 576, 2048, in_base_2=True), spare_heads=48)
 ROPE_APART = [Dense([999], leftpad=[9], rope_apart=True), plain(1, 1, 16, 576, Scope(2048), rope_apart=True)]
 
 
@@ -334,7 +348,7 @@ def compiled_calls(kernel, path):
         cases = [Prefill(1, 64, d, topk, dtype=FP16 if d == 512 else BF16) for d, topk in sizes]
         cases += [Decode(1, 1, 64, d, Scope(topk), ragged(64) if d == 512 else None) for d, topk in sizes]
         cases += [Dense([999]), plain(1, 1, 64, 576, Scope(2048), ragged(64)), trained(1, 128, 576, 64), WIDE_VARLEN]
-        cases += ROPE_APART
+        cases += [*ROPE_APART, SLICED_PREFILL]
         return [case.build(kernel) for case in cases]
     cases = [
         Prefill(1, 128, 576, 2048),
@@ -344,7 +358,7 @@ def compiled_calls(kernel, path):
     ]
     cases += [Dense([999], 2, 64), trained(1, 128, 576, 2048), WIDE_VARLEN]
     cases += [Decode(2, 1, 16, 576, Scope(64, misalignment=1)), Quantize(1, 2, 512), Dequantize(1, 2, 576), Append(1)]
-    cases += ROPE_APART
+    cases += [*ROPE_APART, SLICED_PREFILL]
     return [case.build(kernel) for case in cases]
 
 

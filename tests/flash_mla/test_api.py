@@ -41,11 +41,13 @@ def parameters(function):
 
 def test_signatures_are_flashmlas(mla):
     prefill = "q, kv, indices, sm_scale, d_v=512, attn_sink=None, topk_length=None"
+    prefill += ", out=None, use_legacy=False, return_log2_lse=None"
     decode = (
         "q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, num_splits=None, "
-        "softmax_scale=None, causal=False, is_fp8_kvcache=False, indices=None, attn_sink=None, extra_k_cache=None, "
+        "softmax_scale=None, causal=False, is_fp8_kvcache=None, indices=None, attn_sink=None, extra_k_cache=None, "
         "extra_indices_in_kvcache=None, topk_length=None, extra_topk_length=None, batch_invariant=False, "
-        "cache_leftpad=None, k_rope_cache=None"
+        "cache_leftpad=None, k_rope_cache=None, out=None, enable_batch_invariant=False, use_legacy=False, "
+        "kv_format=None, descale_q=None, descale_k=None"
     )
     lengths = "cu_seqlens_qo, cu_seqlens_kv, max_seqlen_qo, max_seqlen_kv"
     options = "dropout_p=0.0, softmax_scale=None, causal=False, deterministic=False, is_varlen=True"
@@ -119,7 +121,7 @@ def test_metadata_remembers_its_first_use(mla, make):
     assert metadata.have_initialized
     assert vars(metadata.config) == {
         "b": 2, "s_q": 3, "h_q": 64, "page_block_size": 64, "h_k": 1, "causal": False, "is_fp8_kvcache": True,
-        "topk": 64, "extra_page_block_size": 2, "extra_topk": 32,
+        "topk": 64, "extra_page_block_size": 2, "extra_topk": 32, "enable_batch_invariant": False,
     }  # fmt: skip
     assert metadata.tile_scheduler_metadata.dtype == metadata.num_splits.dtype == torch.int32
     with pytest.raises(ValueError, match="first used with b=2, got b=1"):

@@ -39,7 +39,9 @@ def test_a_scale_that_float32_cannot_hold_is_refused(mla, make, case, name, scal
     assert_refused_after_a_good_call(mla, make(case), ValueError, f"{name} must be .* got", **{name: scale})
 
 
-@pytest.mark.parametrize("name", ["causal", "is_fp8_kvcache", "batch_invariant"])
+@pytest.mark.parametrize(
+    "name", ["causal", "is_fp8_kvcache", "batch_invariant", "enable_batch_invariant", "use_legacy"]
+)
 @pytest.mark.parametrize("case", [SPARSE, DENSE], ids=["sparse", "dense"])
 def test_a_flag_of_many_elements_is_refused(mla, make, case, name):
     message = rf"{name} must be True or False, got a Tensor of shape \[2\]"

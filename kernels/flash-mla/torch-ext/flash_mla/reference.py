@@ -29,15 +29,21 @@ def flash_mla_sparse_fwd(
     attn_sink: Tensor | None = None,
     topk_length: Tensor | None = None,
     *,
+    out: Tensor | None = None,
+    use_legacy: bool = False,
+    return_log2_lse: bool | None = None,
     precision: torch.dtype = torch.float64,
-) -> list[Tensor]:
+) -> list[Any]:
     slots = indices[:, 0]
     valid = _valid(indices, len(kv), topk_length)[:, 0]
 
     def gather(tokens: slice) -> Tensor:
         return _gather(lambda chosen: kv[chosen, 0], slots[tokens], valid[tokens])
 
-    return _attend(q, gather, valid, sm_scale, d_v, attn_sink, precision)
+    result, *statistics = _attend(q, gather, valid, sm_scale, d_v, attn_sink, precision)
+    if return_log2_lse is None:
+        return [_written(result, out), *statistics]
+    return [_written(result, out), *(x / math.log(2) if return_log2_lse else None for x in statistics)]
 
 
 def flash_mla_with_kvcache(
@@ -47,10 +53,10 @@ def flash_mla_with_kvcache(
     cache_seqlens: Tensor | None,
     head_dim_v: int,
     tile_scheduler_metadata: object,
-    num_splits: None = None,
+    num_splits: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    is_fp8_kvcache: bool = False,
+    is_fp8_kvcache: bool | None = None,
     indices: Tensor | None = None,
     attn_sink: Tensor | None = None,
     extra_k_cache: Tensor | None = None,
@@ -61,6 +67,12 @@ def flash_mla_with_kvcache(
     batch_invariant: bool = False,
     cache_leftpad: Tensor | None = None,
     k_rope_cache: Tensor | None = None,
+    out: Tensor | None = None,
+    enable_batch_invariant: bool = False,
+    use_legacy: bool = False,
+    kv_format: str | None = None,
+    descale_q: Tensor | None = None,
+    descale_k: Tensor | None = None,
     precision: torch.dtype = torch.float64,
 ) -> tuple[Tensor, Tensor]:
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
@@ -70,11 +82,15 @@ def flash_mla_with_kvcache(
     if k_rope_cache is not None:
         k_cache = torch.cat([k_cache, k_rope_cache], dim=3)
     if indices is None:
-        _refuse("indices", attn_sink=attn_sink, topk_length=topk_length, **extra)
+        _refuse("indices", attn_sink=attn_sink, topk_length=topk_length, kv_format=kv_format, **extra)
+        _refuse("FP8 dense decode", descale_q=descale_q, descale_k=descale_k)
         assert block_table is not None and cache_seqlens is not None
         leftpad = torch.zeros_like(cache_seqlens) if cache_leftpad is None else cache_leftpad
-        return _decode_densely(q, k_cache, block_table, leftpad, cache_seqlens, head_dim_v, scale, causal, precision)
-    _refuse("indices to be None", cache_leftpad=cache_leftpad)
+        result, lse = _decode_densely(
+            q, k_cache, block_table, leftpad, cache_seqlens, head_dim_v, scale, causal, precision
+        )
+        return _written(result, out), lse
+    _refuse("indices to be None", cache_leftpad=cache_leftpad, descale_q=descale_q, descale_k=descale_k)
     if causal:
         raise ValueError(f"causal must be False when indices are given, got {causal!r}")
     given = ((k_cache, indices, topk_length), (extra_k_cache, extra_indices_in_kvcache, extra_topk_length))
@@ -89,8 +105,8 @@ def flash_mla_with_kvcache(
         return torch.cat(keys, dim=1)
 
     valid = torch.cat([valid for _, _, valid in scopes], dim=1)
-    out, _, lse = _attend(q.flatten(0, 1), gather, valid, scale, head_dim_v, attn_sink, precision)
-    return out.unflatten(0, q.shape[:2]), lse.unflatten(0, q.shape[:2]).transpose(1, 2)
+    result, _, lse = _attend(q.flatten(0, 1), gather, valid, scale, head_dim_v, attn_sink, precision)
+    return _written(result.unflatten(0, q.shape[:2]), out), lse.unflatten(0, q.shape[:2]).transpose(1, 2)
 
 
 def flash_attn_varlen_func(
@@ -157,7 +173,11 @@ def dequantize_k_cache(k_cache: Tensor) -> Tensor:
     return keys.view(blocks, page_size, 1, keys.shape[1])
 
 
-def _refuse(needed: str, **arguments: Tensor | None) -> None:
+def _written(result: Tensor, out: Tensor | None) -> Tensor:
+    return result if out is None else out.copy_(result)
+
+
+def _refuse(needed: str, **arguments: object) -> None:
     for name, value in arguments.items():
         if value is not None:
             raise ValueError(f"got {name}, which needs {needed}")

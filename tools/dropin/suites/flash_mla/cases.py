@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...parity import Tolerance
-from ...problem import OUTPUT_GRADIENT, Problem
+from ...problem import OUTPUT_GRADIENT, Case, Problem
 from .inputs import Lengths, Scales, make_cache, make_indices, make_kv, make_lengths, make_sink, sliced_from_larger
 
 Scores = Literal["plain", "sharp", "rising"]
@@ -102,6 +102,7 @@ class Prefill:
     dtype: torch.dtype = torch.bfloat16
     one_query: bool = False  # every token has the same query, by a stride of zero
     differentiated: Sequence[str] = ()
+    in_base_2: bool = False
 
     def build(self, kernel: ModuleType) -> Problem:
         rising = self.scores == "rising"
@@ -118,6 +119,8 @@ class Prefill:
             attn_sink=make_sink(self.heads, self.topk) if self.sink else None,
             topk_length=lengths,
         )
+        if self.in_base_2:
+            problem.arguments["return_log2_lse"] = True
         if not self.differentiated:
             return problem
         grad = torch.randn(self.s_q, self.heads, 512, dtype=self.dtype).div_(10)
@@ -190,6 +193,23 @@ class Decode:
             keys = make_kv(used, self.head_dim, self.cache_dtype, rising)
             cache = with_strides(keys.unflatten(0, pages), self.strides)
         return cache.view(self.cache_dtype), with_strides(indices, self.strides), lengths
+
+
+@dataclass(frozen=True)
+class Into:
+    """A prefill or a decode that is given its `out`, full of NaN."""
+
+    case: Case
+    strides: Strides = "contiguous"
+    spare_heads: int = 0  # that follow each token's own
+
+    def build(self, kernel: ModuleType) -> Problem:
+        problem = self.case.build(kernel)
+        q = problem.arguments["q"]
+        wider = q.new_full((*q.shape[:-2], q.shape[-2] + self.spare_heads, 512), math.nan)
+        problem.arguments["out"] = with_strides(wider[..., : q.shape[-2], :], self.strides)
+        problem.scratch, problem.reference_arguments = ["out"], {"out": None}
+        return problem
 
 
 @dataclass(frozen=True)

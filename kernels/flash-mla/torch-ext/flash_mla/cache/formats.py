@@ -43,6 +43,7 @@ MODEL1 = Format(
     token_bytes=584,
 )
 FP8_FORMATS = (V32, MODEL1)
+FORMATS = {"V32": V32, "V4": MODEL1}
 _PLAIN_FORMATS = tuple(Format(head_dim, rope_start=2 * (head_dim - 64)) for head_dim in (576, 512))
 _TOKEN_BYTES = " or ".join(str(each.token_bytes) for each in FP8_FORMATS)
 

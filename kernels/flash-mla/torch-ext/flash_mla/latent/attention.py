@@ -1,10 +1,12 @@
-"""What a path is given: a checked call, and the contiguous outputs that it must fill.
+"""What a path is given: a checked call, and the outputs that it must fill.
+
+Those are aligned and contiguous, except that prefill's `out` may have gaps between its tokens.
 
 With `may_split`, how a token's keys are split among programs depends on the whole batch, and decides the order of
 their sum.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._runtime import Operand
 from ..cache.formats import Format
@@ -29,6 +31,8 @@ class SparseAttention(NamedTuple):
     lse: Operand
     max_logits: Operand | None
     may_split: bool = True
+    in_base_2: bool = False  # `lse` and `max_logits`
+    out_stride: Any = None  # between the tokens of `out`, if they have gaps
 
     @property
     def is_prefill(self) -> bool:

@@ -1,6 +1,7 @@
 """The arguments of prefill and of both decodes, and their checks.
 
-`checked` gives a call as its registered op takes it: with a float for its scale, and FP8 as uint8.
+`checked` gives a call as its registered op takes it: with a float for its scale, a quantised cache as uint8, and that
+cache's format by its own name.
 """
 
 import math
@@ -10,6 +11,7 @@ import torch
 
 from .._runtime import AnyTensor, check_tensor, is_tensor
 from ..cache.formats import (
+    FORMATS,
     FP8_DTYPES,
     PLAIN_DTYPES,
     VALUE_DIM,
@@ -19,6 +21,7 @@ from ..cache.formats import (
     checked_bytes,
     format_for,
 )
+from ..cache.recognition import decoded_formats, recognise
 from ..scale import checked_scale
 
 _MAIN_NAMES = ("k_cache", "indices", "topk_length")
@@ -32,9 +35,11 @@ class Prefill(NamedTuple):
     scale: Any
     sink: AnyTensor
     lengths: AnyTensor
+    in_base_2: bool = False
+    out: AnyTensor = None
 
     def checked(self) -> "Prefill":
-        q, kv, indices, scale, sink, lengths = self
+        q, kv, indices, scale, sink, lengths, in_base_2, out = self
         check_tensor("q", q, ("s_q", "h_q", "d"), PLAIN_DTYPES)
         check_tensor("kv", kv, ("s_kv", 1, format_of_keys(q).head_dim), (q.dtype,), q.device)
         check_tensor("indices", indices, (q.shape[0], 1, "topk"), (torch.int32,), q.device)
@@ -42,7 +47,8 @@ class Prefill(NamedTuple):
         _check_sink(sink, q)
         if lengths is not None:
             check_tensor("topk_length", lengths, (q.shape[0],), (torch.int32,), q.device)
-        return Prefill(q, kv, indices, scale, sink, lengths)
+        _check_out(out, q)
+        return Prefill(q, kv, indices, scale, sink, lengths, in_base_2, out)
 
 
 class SparseDecode(NamedTuple):
@@ -58,24 +64,36 @@ class SparseDecode(NamedTuple):
     is_fp8: bool
     batch_invariant: bool
     rope_cache: AnyTensor = None
+    kv_format: str | None = None
+    use_legacy: bool = False
+    out: AnyTensor = None
 
     def checked(self) -> "SparseDecode":
         q, cache, indices, lengths, extra_cache, extra_indices, extra_lengths, scale, sink, is_fp8, *_ = self
         if is_fp8 or extra_cache is not None:
             refuse_any(("k_rope_cache",), (self.rope_cache,), "is_fp8_kvcache=False and no extra_k_cache")
         check_tensor("q", q, ("b", "s_q", "h_q", "d"), (torch.bfloat16,) if is_fp8 else PLAIN_DTYPES)
-        key_format = format_of_keys(q, is_fp8)
-        scale = _decode_scale(scale, key_format)
+        scale = _decode_scale(scale, format_of_keys(q))
         _check_sink(sink, q)
-        cache = _checked_cache(_MAIN_NAMES, q, (cache, indices, lengths), key_format, self.rope_cache)
+        _check_out(self.out, q)
         extra = (extra_cache, extra_indices, extra_lengths)
-        if extra_cache is not None and extra_indices is not None:
-            extra = (_checked_cache(_EXTRA_NAMES, q, extra, key_format), extra_indices, extra_lengths)
-        else:
+        if extra_cache is None or extra_indices is None:
             refuse_any(_EXTRA_NAMES, extra, "both extra_k_cache and extra_indices_in_kvcache")
-        return SparseDecode(
-            q, cache, indices, lengths, *extra, scale, sink, is_fp8, self.batch_invariant, self.rope_cache
-        )
+        kv_format, key_formats = self.formats()
+        cache = _checked_cache(_MAIN_NAMES, q, (cache, indices, lengths), key_formats[0], self.rope_cache)
+        if extra_cache is not None:
+            extra_cache = _checked_cache(_EXTRA_NAMES, q, extra, key_formats[1])
+        scopes = (cache, indices, lengths, extra_cache, extra_indices, extra_lengths)
+        invariant, rope_cache, use_legacy, out = self.batch_invariant, self.rope_cache, self.use_legacy, self.out
+        return SparseDecode(q, *scopes, scale, sink, is_fp8, invariant, rope_cache, kv_format, use_legacy, out)
+
+    def formats(self) -> tuple[str | None, tuple[Format, Format]]:
+        """The name of the main cache's format, if it is quantised, and both caches' records."""
+        if not self.is_fp8:
+            refuse_any(("kv_format",), (self.kv_format,), "a quantised k_cache")
+            return None, (format_of_keys(self.q),) * 2
+        main = recognise("k_cache", self.cache, decoded_formats(self.q.shape[3], self.kv_format, self.use_legacy))
+        return main, (FORMATS[main], FORMATS[main])
 
 
 class DenseDecode(NamedTuple):
@@ -88,9 +106,10 @@ class DenseDecode(NamedTuple):
     batch_invariant: bool
     leftpad: AnyTensor = None
     rope_cache: AnyTensor = None
+    out: AnyTensor = None
 
     def checked(self) -> "DenseDecode":
-        q, cache, table, lengths, scale, causal, invariant, leftpad, rope_cache = self
+        q, cache, table, lengths, scale, causal, invariant, leftpad, rope_cache, out = self
         check_tensor("q", q, ("b", "s_q", "h_q", "d"), PLAIN_DTYPES)
         scale = _decode_scale(scale, format_of_keys(q))
         if rope_cache is None:
@@ -104,11 +123,13 @@ class DenseDecode(NamedTuple):
         check_tensor("cache_seqlens", lengths, (batch,), (torch.int32,), q.device)
         if leftpad is not None:
             check_tensor("cache_leftpad", leftpad, (batch,), (torch.int32,), q.device)
-        return DenseDecode(q, cache, table, lengths, scale, causal, invariant, leftpad, rope_cache)
+        _check_out(out, q)
+        return DenseDecode(q, cache, table, lengths, scale, causal, invariant, leftpad, rope_cache, out)
 
 
-def format_of_keys(q: AnyTensor, is_fp8: bool = False) -> Format:
-    return format_for("q's last dimension", q.shape[-1], is_fp8)
+def format_of_keys(q: AnyTensor) -> Format:
+    """Of 16-bit keys."""
+    return format_for("q's last dimension", q.shape[-1], is_fp8=False)
 
 
 def check_value_dim(name: str, value_dim: Any) -> None:
@@ -130,6 +151,14 @@ def _decode_scale(scale: Any, key_format: Format) -> Any:
 def _check_sink(sink: AnyTensor, q: AnyTensor) -> None:
     if sink is not None:
         check_tensor("attn_sink", sink, (q.shape[-2],), (torch.float32,), q.device)
+
+
+def _check_out(out: AnyTensor, q: AnyTensor) -> None:
+    if out is not None:
+        check_tensor("out", out, (*q.shape[:-1], VALUE_DIM), (q.dtype,), q.device)
+        steps = zip(out.shape, out.stride(), strict=True)
+        if any(stride == 0 and size > 1 for size, stride in steps) and out.numel() > 0:
+            raise ValueError(f"out must not repeat an element, got strides {out.stride()}")
 
 
 def _checked_cache(

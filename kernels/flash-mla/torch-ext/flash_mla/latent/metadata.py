@@ -1,6 +1,7 @@
 """FlashMLA's scheduling metadata.
 
-Work is scheduled on the device in every call, so this object only remembers the shapes of its first use.
+Work is scheduled on the device in every call, so the object only remembers the shapes of its first use,
+and metadata in tensors is never read.
 """
 
 import functools
@@ -10,6 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+
+from .._runtime import check_strided, check_tensor
+
+_SCHEDULE_WIDTH = 8  # SGLang copies a schedule into rows of this many
 
 
 @dataclass
@@ -28,6 +33,7 @@ class FlashMLASchedMeta:
         topk: int | None
         extra_page_block_size: int | None
         extra_topk: int | None
+        enable_batch_invariant: bool = False
 
     have_initialized: bool = False
     config: Config | None = None
@@ -43,8 +49,34 @@ def get_mla_metadata(*args: object, **kwargs: object) -> tuple[FlashMLASchedMeta
     return FlashMLASchedMeta(), None
 
 
+def get_mla_decoding_metadata(
+    seqlens_k: Tensor,
+    num_q_tokens_per_head_k: int,
+    h_k: int,
+    h_q: int | None = None,
+    is_fp8_kvcache: bool = False,
+    topk: int | None = None,
+    use_legacy: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Return `(tile_scheduler_metadata, num_splits)` as int32 tensors of zeros, [1, 8] and [b + 1].
+
+    They are for callers that copy a schedule into buffers of their own. Decode needs none, so only the size and the
+    device of `seqlens_k`, int32 [b], matter. They are no schedule for FlashMLA's own kernels.
+    """
+    check_strided("seqlens_k", seqlens_k, ("b",), (torch.int32,))
+    zeros = seqlens_k.new_zeros(_SCHEDULE_WIDTH + seqlens_k.shape[0] + 1)
+    return zeros[None, :_SCHEDULE_WIDTH], zeros[_SCHEDULE_WIDTH:]
+
+
+def check_tensor_metadata(schedule: Any, num_splits: Any) -> None:
+    if not isinstance(schedule, Tensor):
+        raise TypeError(f"tile_scheduler_metadata must come from get_mla_metadata(), got {type(schedule).__name__}")
+    check_tensor("tile_scheduler_metadata", schedule, ("parts", "width"), (torch.int32,))
+    check_tensor("num_splits", num_splits, ("b + 1",), (torch.int32,))
+
+
 def config_of(
-    q: Any, cache: Any, causal: bool, is_fp8: bool, indices: Any, extra_cache: Any, extra_indices: Any
+    q: Any, cache: Any, causal: bool, is_fp8: bool, indices: Any, extra_cache: Any, extra_indices: Any, invariant: bool
 ) -> tuple[Any, ...]:
     """The fields of an unchecked call's `Config`. Empty if its arguments have no such sizes, and so fail its checks."""
     try:
@@ -52,7 +84,7 @@ def config_of(
         _, page_size, kv_heads, _ = cache.shape
         topk = None if indices is None else indices.shape[2]
         if extra_cache is None:
-            return batch, s_q, heads, page_size, kv_heads, causal, is_fp8, topk, None, None
+            return batch, s_q, heads, page_size, kv_heads, causal, is_fp8, topk, None, None, invariant
         return (
             batch,
             s_q,
@@ -64,6 +96,7 @@ def config_of(
             topk,
             extra_cache.shape[1],
             extra_indices.shape[2],
+            invariant,
         )
     except (AttributeError, IndexError, TypeError, ValueError):
         return ()
@@ -83,6 +116,7 @@ def is_reusable(metadata: FlashMLASchedMeta, config: tuple[Any, ...]) -> bool:
         first.topk,
         first.extra_page_block_size,
         first.extra_topk,
+        first.enable_batch_invariant,
     )
 
 
@@ -99,6 +133,8 @@ def refuse_reuse(metadata: FlashMLASchedMeta, config: tuple[Any, ...]) -> None:
 def record_use(metadata: FlashMLASchedMeta, config: tuple[Any, ...], result: Tensor) -> None:
     metadata.have_initialized = True
     metadata.config = FlashMLASchedMeta.Config(*config)
+    if metadata.tile_scheduler_metadata is not None:
+        return
     # Callers may expect tensors here after the first call; there is no schedule to put in them.
     is_traced = is_compiling() or type(result) is not Tensor
     nothing = result.new_empty(0, dtype=torch.int32) if is_traced else _empty_schedule(result.device)

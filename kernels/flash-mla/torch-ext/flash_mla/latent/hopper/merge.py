@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
 from ..._runtime.ptx import run
-from .results import PARTIAL_SIZE, PARTIAL_STATS, Outputs, conclude, read_sinks, results_of
+from .results import PARTIAL_SIZE, PARTIAL_STATS, Outputs, conclude, read_sinks, results_of, token_start
 from .softmax import NO_BASE
 
 # A partial output is stored in quads: two channels of two heads. A thread follows one quad through
@@ -37,7 +37,13 @@ def _per_quad(x: tensor) -> tensor:
 
 @gluon.jit
 def merge_partials(
-    merges: tensor, outputs: Outputs, workers: tensor, HAS_MAX_LOGITS: constexpr, PARTS: constexpr, RUNS: constexpr
+    merges: tensor,
+    outputs: Outputs,
+    workers: tensor,
+    HAS_MAX_LOGITS: constexpr,
+    IN_BASE_2: constexpr,
+    PARTS: constexpr,
+    RUNS: constexpr,
 ) -> None:
     """A program merges RUNS runs of channels of 16 heads of one entry of `merges`, PARTS parts at a time."""
     first_run, group = gl.program_id(0) * RUNS, gl.program_id(1)
@@ -77,9 +83,11 @@ def merge_partials(
             merged = updated
 
         leads = (head < heads) & (thread // 32 + thread % 4 + first_run == 0)
-        normaliser = _per_quad(conclude(results, query, head, sinks, top, base, total, leads, HAS_MAX_LOGITS))
+        normaliser = _per_quad(
+            conclude(results, query, head, sinks, top, base, total, leads, HAS_MAX_LOGITS, IN_BASE_2)
+        )
         quad_head = group * 16 + quad // 4 % 8 + element // 2 * 8
         channel = first_run * RUN_CHANNELS + quad // 32 * 8 + quad % 4 * 2 + element % 2
         for i in gl.static_range(RUNS):
-            targets = outputs.out + query.to(gl.int64) * heads * 512 + (quad_head * 512 + channel + i * RUN_CHANNELS)
+            targets = token_start(results, query) + (quad_head * 512 + channel + i * RUN_CHANNELS)
             gl.store(targets, merged[i] * normaliser, quad_head < heads)

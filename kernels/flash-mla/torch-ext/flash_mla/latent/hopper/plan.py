@@ -27,6 +27,8 @@ Attention = SparseAttention | DenseAttention
 def declines(call: Attention, device: Device) -> str | None:
     if isinstance(call, DenseAttention):
         return unreachable(call.q, [("k_cache", call.cache)]) or _out_of_step(call.cache, call.rope_cache)
+    if call.out_stride is not None and call.out_stride >= 2**34:
+        return f"out's tokens lie {call.out_stride} elements apart, and must lie under 2**34"
     names = ("kv",) if call.is_prefill else ("k_cache", "extra_k_cache")
     caches = [(name, keys.cache) for name, keys in zip(names, call.scopes, strict=False)]
     return unreachable(call.q, caches) or _out_of_step(call.scopes[0].cache, call.scopes[0].rope_cache)
@@ -150,6 +152,7 @@ def _launch(
     batch, tokens, heads, _ = q.shape
     queries, head_tiles = batch * tokens, cdiv(heads, 64)
     key_format = call.format._replace(rope_start=0) if scopes[0].rope_cache else call.format
+    in_base_2, out_stride = (call.in_base_2, call.out_stride) if isinstance(call, SparseAttention) else (False, None)
     partials = merges = lse
     if division.splits:
         partials = lse.new_empty(2 * head_tiles * PARTIAL_SIZE.value * workers)
@@ -162,6 +165,7 @@ def _launch(
         has_sink=int(sink is not None),
         partials=partials,
         heads=heads,
+        token_stride=() if out_stride is None else (_steps(call.out, 0),),
     )
     plan.launch(
         latent_attention,
@@ -172,7 +176,7 @@ def _launch(
         scale=call.scale,
         outputs=varying(outputs),
         schedule=varying(Schedule(queries, division.share, division.overhead, merges)),
-        VARIANT=Variant(key_format, lookup, key_format.head_dim > VALUE_DIM, division.splits),
+        VARIANT=Variant(key_format, lookup, key_format.head_dim > VALUE_DIM, division.splits, in_base_2),
     )
     if division.splits:
         # Either way a thread has 16 loads in flight.
@@ -185,6 +189,7 @@ def _launch(
             outputs=varying(outputs),
             workers=varying(workers),
             HAS_MAX_LOGITS=max_logits is not None,
+            IN_BASE_2=in_base_2,
             PARTS=parts,
             RUNS=runs,
         )

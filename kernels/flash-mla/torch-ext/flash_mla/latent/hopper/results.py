@@ -27,6 +27,7 @@ class Outputs(NamedTuple):
     has_sink: tensor
     partials: tensor
     heads: tensor
+    token_stride: gl.tuple = ()  # of `out` in 16 bytes, if it has gaps between its tokens
 
 
 class Results(NamedTuple):
@@ -38,13 +39,24 @@ class Results(NamedTuple):
     sink: tensor  # null if there is none
     partials: tensor
     heads: tensor
+    token_stride: gl.tuple
 
 
 @gluon.jit
 def results_of(outputs: Outputs) -> Results:
     """A null sink spares the flag, for which shared memory has no room: Triton passes these to the roles there."""
     sink = (outputs.sink.to(gl.int64) * outputs.has_sink).to(outputs.sink.dtype)
-    return Results(outputs.out, outputs.lse, outputs.max_logits, sink, outputs.partials, outputs.heads)
+    return Results(
+        outputs.out, outputs.lse, outputs.max_logits, sink, outputs.partials, outputs.heads, outputs.token_stride
+    )
+
+
+@gluon.jit
+def token_start(results: Results, query: tensor) -> tensor:
+    if len(results.token_stride) == 1:
+        return results.out + query.to(gl.int64) * results.token_stride[0] * 8
+    else:
+        return results.out + query.to(gl.int64) * results.heads * 512
 
 
 @gluon.jit
@@ -63,10 +75,16 @@ def conclude(
     total: tensor,
     stores: tensor,
     HAS_MAX_LOGITS: constexpr,
+    IN_BASE_2: constexpr = False,
 ) -> tensor:
     """Store the statistics of heads whose weights, over 2**base, sum to total; return their outputs' normalisers."""
     row = query.to(gl.int64) * results.heads + head
-    gl.store(results.lse + row, gl.where(total == 0, float("inf"), (base + gl.log2(total)) / LOG2E), stores)
+    lse = base + gl.log2(total)
+    if IN_BASE_2:
+        top *= LOG2E
+    else:
+        lse /= LOG2E
+    gl.store(results.lse + row, gl.where(total == 0, float("inf"), lse), stores)
     if HAS_MAX_LOGITS:
         gl.store(results.max_logits + row, gl.where(total == total, top, total), stores)  # maxima ignore NaN
     return gl.where(total == 0, 0.0, 1.0 / (total + gl.exp2(sink * LOG2E - base)))
@@ -93,7 +111,9 @@ def finish_heads(
     else:
         head = gl.program_id(0) * 64 + row
         sink, real = read_sinks(results, head), head < results.heads
-        normaliser = conclude(results, target >> 1, head, sink, top, base, total, real, VARIANT.lookup == BY_ROW)
+        normaliser = conclude(
+            results, target >> 1, head, sink, top, base, total, real, VARIANT.lookup == BY_ROW, VARIANT.in_base_2
+        )
     return normaliser
 
 
@@ -139,7 +159,10 @@ def store_output(results: Results, target: tensor, out: tensor, staging: tensor)
     head = gl.arange(0, 64, gl.SliceLayout(1, out.type.layout))[:, None]
     position = head * 512 + gl.arange(0, 512, gl.SliceLayout(0, out.type.layout))[None, :] + opaque(0)
     first_head = gl.program_id(0) * 64
-    first_row = (results.out + ((target >> 1).to(gl.int64) * results.heads + first_head) * 512).to(gl.int64)
+    if len(results.token_stride) == 1:
+        first_row = (token_start(results, target >> 1) + first_head * 512).to(gl.int64)
+    else:
+        first_row = (results.out + ((target >> 1).to(gl.int64) * results.heads + first_head) * 512).to(gl.int64)
     operands = (out.to(results.out.dtype.element_ty), position, staging, first_row, results.heads - first_head)
     gl.inline_asm_elementwise(_STORE_OUTPUT, _STORE_OUTPUT_CONSTRAINTS, operands, gl.int32, False, 128)
 

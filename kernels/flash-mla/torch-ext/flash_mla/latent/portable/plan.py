@@ -4,6 +4,8 @@ An absent tensor is passed as another of its dtype and never accessed, so that i
 binary specialised on sizes or on the indices' alignment: that would gain nothing, and recompile as they change.
 """
 
+import math
+
 from ..._runtime import Operand, Options, Plan, Strided, cdiv, unaligned, varying
 from ...cache.formats import VALUE_DIM
 from ...cache.fp8 import converts_fp8
@@ -60,7 +62,9 @@ def _build_sparse(plan: Plan, call: SparseAttention) -> None:
 
     partials = _new_partials(lse, lse.numel() * splits) if splits > 1 else Partials(lse, lse)
     heads = varying(Heads(head_count, unaligned(lse if call.sink is None else call.sink), int(call.sink is not None)))
-    outputs = Outputs(call.out, lse, call.max_logits)
+    outputs = Outputs(call.out, lse, call.max_logits, math.log2(math.e) if call.in_base_2 else None)
+    if call.out_stride is not None:
+        outputs = outputs._replace(heads=varying(head_count), token_stride=call.out_stride)
     plan.launch(
         attend_split,
         (tile_count, splits),

@@ -14,6 +14,9 @@ class Outputs(NamedTuple):
     out: Any
     lse: Any
     max_logits: Any = None
+    log_unit: Any = None  # multiplies both statistics, if they are not to be natural logarithms
+    heads: Any = None  # with `token_stride`, if `out` has gaps between its tokens
+    token_stride: Any = None
 
 
 class Partials(NamedTuple):
@@ -65,8 +68,14 @@ def store_results(outputs: Outputs, sinks: tl.tensor, lines: tl.tensor, live: tl
     total = tl.where(keyless, 1.0, total)
     factor = 1.0 / (total + tl.exp(sinks - _finite_shift(maximum)))
     values = (weighted * factor[:, None]).to(outputs.out.dtype.element_ty)
-    tl.store(outputs.out + lines[:, None] * 512 + tl.arange(0, 512)[None, :], values, live[:, None])
-    tl.store(outputs.lse + lines, tl.where(keyless, float("inf"), maximum + tl.log(total)), live)
+    starts = lines[:, None] * 512
+    if outputs.token_stride is not None:
+        starts = (lines // outputs.heads * outputs.token_stride + lines % outputs.heads * 512)[:, None]
+    tl.store(outputs.out + starts + tl.arange(0, 512)[None, :], values, live[:, None])
+    lse = tl.where(keyless, float("inf"), maximum + tl.log(total))
+    if outputs.log_unit is not None:
+        lse, maximum = lse * outputs.log_unit, maximum * outputs.log_unit
+    tl.store(outputs.lse + lines, lse, live)
     if outputs.max_logits is not None:
         tl.store(outputs.max_logits + lines, maximum, live)
 
