@@ -29,7 +29,7 @@ CALLS = {
     "decode": (Decode(5, tracked_rows=2), Decode(7, tracked_rows=6)),
     "store_final_windows": (Update((9, 1, 1, 2, 0)), Update((1, 2, 3, 4, 0, 7))),
     "store_chosen_rows": (GatherScatter(2, 9), GatherScatter(4, 11)),
-    "save_draft_windows": (SaveWindows(5, 2, flat=True), SaveWindows(6, 2, flat=True)),
+    "save_draft_windows": tuple(SaveWindows(batch, 2, flat=True, scattered=True) for batch in (5, 7)),
     "store_accepted_windows": (AcceptDrafts(5, 2, True, flat=True), AcceptDrafts(6, 2, True, flat=True)),
     "convolve_dense": (Dense(2, 16, 5, bias=True), Dense(3, 16, 7, bias=True)),
     "step": (Step(2, 16, 1), Step(3, 16, 1)),
@@ -47,7 +47,7 @@ SIGNATURES = {
     "fused_causal_conv1d_update_decode": "x, weight, sconv_cache, cache_indices, cache_mask, activation=None, "
     "use_residual=True, track_mask=None, track_indices=None",
     "save_intermediate_conv_windows": "sconv_cache, hidden_states, cache_indices, intermediate_out, batch_size, "
-    "draft_token_num",
+    "draft_token_num, out_rows=None",
     "fused_gather_scatter_to_sconv_cache": "hidden_states, sconv_cache, track_conv_indices, mask, dst_indices",
     "fused_draft_extend_sconv_cache": "hidden_states, sconv_cache, cache_indices, num_accept_tokens, draft_token_num, "
     "do_tracking=False, crossed=None, track_step=None, mamba_track_indices=None",

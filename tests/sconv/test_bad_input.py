@@ -86,6 +86,7 @@ BAD = [
     (WINDOWS, "intermediate_out", "strided", ValueError, "contiguous in its last dimension"),
     (WINDOWS, "intermediate_out", "one row", ValueError, r"at least 2 rows, got shape \[1, 3, 3, 48\]"),
     (WINDOWS, "intermediate_out", "wider", ValueError, r"got \[3, 9, 3, 48\]"),
+    (cases.SaveWindows(2, 3, scattered=True), "out_rows", "one row", ValueError, "at least 2 entries, got 1"),
     (WINDOWS, "batch_size", -1, ValueError, "got -1"),
     (GATHER, "hidden_states", "float16", TypeError, "got torch.float16"),
     (GATHER, "track_conv_indices", "narrower", ValueError, r"\[2, 3\], got \[2, 1\]"),
@@ -137,6 +138,30 @@ def test_bad_argument(sconv, draw, case, name, spoil, error, detail):
     problem, spoil = draw(case), SPOILS.get(spoil, spoil)
     value = spoil(problem.arguments[name]) if callable(spoil) else spoil
     assert_refused(sconv, problem, error, f"{name} .*{detail}", **{name: value})
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "spoil", "is_unsupported"),
+    [
+        (PREFILL, "x", "float64", True),
+        (PREFILL, "weight", "float16", True),
+        (PREFILL, "weight", "wider", True),
+        (PREFILL, "cu", lambda x: x.repeat(2), True),
+        (UPDATE, "sconv_cache", "wider", True),
+        (UPDATE, "has_initial_state", torch.Tensor.int, True),
+        (UPDATE, "cache_indices", "one row", True),
+        (WINDOWS, "intermediate_out", "float16", True),
+        (PREFILL, "x", torch.Tensor.int, False),
+        (PREFILL, "cu", "one row", False),
+        (PREFILL, "si", "float16", False),
+        (WINDOWS, "intermediate_out", "one row", False),
+    ],
+)
+def test_only_what_sglang_may_take_is_unsupported(sconv, draw, case, name, spoil, is_unsupported):
+    problem = draw(case)
+    with pytest.raises((TypeError, ValueError), match=name) as raised:
+        problem.call(sconv, **{name: SPOILS.get(spoil, spoil)(problem.arguments[name])})
+    assert isinstance(raised.value, NotImplementedError) == is_unsupported
 
 
 @pytest.mark.parametrize("case", [META, RAGGED])

@@ -111,11 +111,13 @@ def save_intermediate_conv_windows(
     intermediate_out: Tensor,
     batch_size: int,
     draft_token_num: int,
+    out_rows: Tensor | None = None,
 ) -> None:
     for b, slot in enumerate(cache_indices[:batch_size].tolist()):
+        row = b if out_rows is None else int(out_rows[b])
         drafts = hidden_states[b] if hidden_states.ndim == 3 else hidden_states.tensor_split(batch_size)[b]
-        for t in range(draft_token_num if slot >= 0 else 0):
-            intermediate_out[b, t] = _with_history(drafts[: t + 1], sconv_cache, slot)[t + 1 :]
+        for t in range(draft_token_num if slot >= 0 and row >= 0 else 0):
+            intermediate_out[row, t] = _with_history(drafts[: t + 1], sconv_cache, slot)[t + 1 :]
 
 
 def fused_gather_scatter_to_sconv_cache(

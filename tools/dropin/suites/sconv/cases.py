@@ -140,6 +140,7 @@ class SaveWindows(Layer):
     drafts: int
     spare_drafts: int = 0
     flat: bool = False
+    scattered: bool = False  # each sequence names its row of the output, and one in four names none
 
     def build(self, kernel: ModuleType) -> Problem:
         slots = self.draw_rows(self.batch + 1)[0]
@@ -153,6 +154,10 @@ class SaveWindows(Layer):
             "batch_size": self.batch,
             "draft_token_num": self.drafts,
         }
+        if self.scattered:
+            rows = torch.randperm(self.batch + 1)
+            rows[1::4] = -1
+            arguments["out_rows"] = self.indices(rows)
         return _writing_problem("save_intermediate_conv_windows", arguments, "intermediate_out")
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import check_strided, checked_flag
+from .._runtime import UnsupportedTypeError, check_strided, checked_flag
 from .._runtime.operation import REHEARSED
 from ..operands import FLOATS, INDICES
 from .calls import Convolve, checked_convolve, states_shape
@@ -48,7 +48,8 @@ def convolve_with(call: Convolve, keywords: dict[str, Any]) -> Any:
         if value is None or value is False:
             continue
         if name in _FOREIGN:
-            raise TypeError(f"{name} is not supported, got a {type(value).__name__}; use {_FOREIGN[name]} instead")
+            got = type(value).__name__
+            raise UnsupportedTypeError(f"{name} is not supported, got a {got}; use {_FOREIGN[name]} instead")
         if not is_packed and name in _OTHER_PACKINGS:
             raise ValueError(f"{name} cannot keep packed sequences apart without seq_idx or cu_seq_lens_q, got neither")
     history, out = keywords.get("initial_states"), keywords.get("final_states_out")

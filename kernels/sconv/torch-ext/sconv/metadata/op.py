@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._runtime import AnyTensor, Paths, check_strided, check_tensor, is_tensor
+from .._runtime import ANY_INTEGER, AnyTensor, Paths, check_strided, check_tensor, is_tensor
 from ..operands import INDICES, check_covers, checked_count
 from ..writing import writing_operation
 from .keys import HIS_ONES, HIS_PREFIX, HIS_SEQ_MINUS_EXT, HIS_ZEROS, KEYS
@@ -39,7 +39,7 @@ class Extend(NamedTuple):
 
 def _checked_decode(call: Decode) -> Decode:
     batch = checked_count("B", call.batch)
-    check_tensor("cache_indices", call.slots, (batch,), INDICES)
+    check_tensor("cache_indices", call.slots, (batch,), INDICES, lacking=ANY_INTEGER)
     return Decode(batch, call.slots, *_outputs(call, batch, batch))
 
 

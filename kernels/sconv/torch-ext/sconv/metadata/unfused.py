@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._runtime import check_strided
-from ..operands import BOOL, INDICES, check_covers, checked_count
+from ..operands import BOOL, INDICES, check_covers, check_input, checked_count
 from .keys import PAD_SLOT_ID, SconvDecodeMetadata, SconvExtendMetadata
 
 
@@ -24,7 +23,7 @@ def precompute_helion_extend_metadata(
     """The metadata of `B` sequences packed into `T` tokens, whose surplus joins the last sequence. `W` is ignored."""
     B, T = checked_count("B", B), checked_count("T", T)
     cache_mask, safe_idx = _describe_slots(B, cache_indices, has_initial_state)
-    check_strided("query_start_loc", query_start_loc, (B + 1,), INDICES, safe_idx.device)
+    check_input("query_start_loc", query_start_loc, (B + 1,), INDICES, safe_idx.device)
     cu = query_start_loc.long().contiguous()
     started = torch.searchsorted(cu, torch.arange(T, device=cu.device), right=True, out_int32=True)
     return {"cache_mask": cache_mask, "safe_idx": safe_idx, "cu": cu, "si": started.clamp(max=B) - 1}

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from .._runtime import AnyTensor, Paths, check_strided, checked_flag
-from ..operands import BOOL, INDICES, check_activation, check_cache_mask, check_convolution, check_covers
+from .._runtime import AnyTensor, Paths, checked_flag
+from ..operands import BOOL, INDICES, check_activation, check_cache_mask, check_convolution, check_covers, check_input
 from ..writing import writing_operation
 
 
@@ -39,13 +39,13 @@ def _checked_prefill(call: Prefill) -> Prefill:
     check_convolution(x, weight, cache)
     check_activation(activation)
     device, tokens = x.device, x.shape[0]
-    check_strided("safe_idx", slots, ("B",), INDICES, device)
+    check_input("safe_idx", slots, ("B",), INDICES, device)
     batch = slots.shape[0]
     if batch == 0 and tokens > 0:
         raise ValueError(f"safe_idx must have a sequence for the {tokens} tokens of x, got shape [0]")
     check_cache_mask(cache_mask, batch, device)
-    check_strided("cu", starts, (batch + 1,), INDICES, device)
-    check_strided("si", owners, (tokens,), INDICES, device)
+    check_input("cu", starts, (batch + 1,), INDICES, device)
+    check_input("si", owners, (tokens,), INDICES, device)
     residual, ignores_mask = checked_flag("use_residual", residual), checked_flag("is_decode", ignores_mask)
     y = x.new_empty(x.shape) if y is None else y
     return Prefill(x, weight, cache, cache_mask, slots, starts, owners, activation, residual, ignores_mask, y)
@@ -61,8 +61,8 @@ def _checked_decode(call: Decode) -> Decode:
     if track_mask is None:
         track_slots = None
     else:
-        check_strided("track_mask", track_mask, ("rows",), BOOL, device)
-        check_strided("track_indices", track_slots, ("rows",), INDICES, device)
+        check_input("track_mask", track_mask, ("rows",), BOOL, device)
+        check_input("track_indices", track_slots, ("rows",), INDICES, device)
     residual = checked_flag("use_residual", residual)
     y = x.new_empty(x.shape) if y is None else y
     return Decode(x, weight, cache, slots, cache_mask, activation, residual, track_mask, track_slots, y)

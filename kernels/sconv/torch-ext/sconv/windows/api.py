@@ -40,6 +40,7 @@ def save_intermediate_conv_windows(
     intermediate_out: Tensor,
     batch_size: int,
     draft_token_num: int,
+    out_rows: Tensor | None = None,
 ) -> None:
     """Set `intermediate_out[b, t]` to what sequence b's slot would hold after t + 1 drafts. The cache is only read.
 
@@ -47,10 +48,12 @@ def save_intermediate_conv_windows(
         hidden_states: [batch_size, >= draft_token_num, D] in the cache's dtype, or that flattened to two dimensions.
         cache_indices: int32 or int64 [>= batch_size]. A padded row, marked -1, writes nothing.
         intermediate_out: [>= batch_size, draft_token_num, W - 1, D] in the cache's dtype.
+        out_rows: int32 or int64 [>= batch_size]. Sequence b then writes row `out_rows[b]` of `intermediate_out`, which
+            may have any number of rows, or nothing if that is -1.
 
     The three tensors of D channels must be contiguous in that dimension.
     """
-    SAVE(Save(sconv_cache, hidden_states, cache_indices, intermediate_out, batch_size, draft_token_num))
+    SAVE(Save(sconv_cache, hidden_states, cache_indices, intermediate_out, batch_size, draft_token_num, out_rows))
 
 
 def fused_draft_extend_sconv_cache(

@@ -96,6 +96,7 @@ def save_draft_windows(
     drafts: Strided,
     slots: Strided,
     windows: Strided,
+    out_rows: Strided,
     count: tl.tensor,
     channels: tl.tensor,
     KEPT: tl.constexpr,
@@ -107,11 +108,14 @@ def save_draft_windows(
     sequence, draft = index // count, index % count
     await_inputs(OVERLAPS)
     slot = tl.load(address(slots, (sequence,)))
-    is_live = slot >= 0
+    is_live, out_row = slot >= 0, sequence
+    if out_rows is not None:
+        out_row = tl.load(address(out_rows, (sequence,)))
+        is_live &= out_row >= 0
     wanted &= is_live
     tokens = address(drafts, (sequence,)) + channel * drafts.strides[2]
     window = _window_after(draft + 1, tokens, drafts.strides[1], cache, slot, row, channel, wanted, is_live, KEPT)
-    tl.store(address(windows, (sequence, draft, row, channel)), window, wanted)
+    tl.store(address(windows, (out_row, draft, row, channel)), window, wanted)
 
 
 @triton.jit

@@ -37,7 +37,8 @@ def build(plan: Plan, call: Update | Gather | Save | Accept) -> None:
         copy(store_chosen_rows, call.mask.shape[0], x=x, rows=rows, mask=mask)
     elif isinstance(call, Save):
         drafts, windows = _by_sequence(call.drafts, call.batch), Strided.of(call.windows)
-        copy(save_draft_windows, call.batch * call.length, drafts=drafts, windows=windows, count=call.length)
+        count, out_rows = call.length, Strided.of(call.rows)
+        copy(save_draft_windows, call.batch * count, drafts=drafts, windows=windows, out_rows=out_rows, count=count)
     else:
         batch, tracked = call.slots.shape[0], (call.crossed, call.track_steps, call.track_slots)
         tracking = Tracking(*map(Strided.of, tracked)) if call.tracks else None
