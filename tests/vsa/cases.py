@@ -57,6 +57,7 @@ PARITY = {
     "packed-full-query-blocks": Packed(SHORT[:1], query_sizes=False, strides="strided", **SMALL),
     "video": video(),
     "video-inference": video(sizes=(64, 17), q_sizes=(33,), topk=1, differentiated=(), block_size=4, batch=2),
+    "video-self": video(sizes=(64, 17), q_sizes=None, topk=1, block_size=(4, 4, 4), differentiated=()),
     "video-no-gate": video(sizes=(64, 17), q_sizes=(1, 64), gate="none", block_size=(4, 4, 4), topk=5),
     "video-fp32-gate": video(sizes=(64, 17), q_sizes=(64,), gate="float32"),
     "video-number-gate": video(sizes=(64, 17), q_sizes=(33,), topk=1, gate=-1.7),
@@ -161,6 +162,7 @@ PROBED = {
     "probe-packed": Packed(SHORT, heads=3),
     "probe-video": video(sizes=(64, 17), q_sizes=(33,), topk=1, batch=3),
     "probe-video-bshd": video(sizes=(64, 17), q_sizes=(33,), topk=1, heads=3, bshd=True),
+    "probe-video-self": video(sizes=(17,), q_sizes=None, topk=1, block_size=4, heads=2, differentiated=()),
     "probe-raster": Raster((1, 4, 7), 0.5, heads=3),
     "probe-raster-bshd": Raster((1, 2, 3), 0.5, heads=3, bshd=True, differentiated=()),
 }
@@ -194,6 +196,7 @@ ACCEPTED = {
     "block_sparse_attn_from_indices": f"q2k_idx:3 {_SIZES}",
     "block_sparse_attn_varlen": "q:0 cu_seqlens_q:device cu_seqlens_kv:device",
     **{f"video_sparse_attn{form}": f"{_SIZES} q_{_SIZES}" for form in ("", "_bshd")},
+    "video_sparse_self_attn": _SIZES,
 }
 
 BATCHED = {

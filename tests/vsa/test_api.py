@@ -22,13 +22,14 @@ SIGNATURES = {
     "fused_block_mean": "x variable_block_sizes block_elements",
     "fused_topk_mask": "scores topk",
     "_map_to_index": "block_map",
-    **{f"block_sparse_attn{suffix}": _BY_MAP for suffix in ("", "_128", "_256", "_128_bshd", "_256_bshd")},
+    "block_sparse_attn": _BY_MAP,
     "block_sparse_attn_from_indices": _BY_INDICES,
     "block_sparse_attn_triton": _BY_INDICES,
     "block_sparse_attn_varlen": "q k v cu_seqlens_q cu_seqlens_kv q2k_idx_list q2k_num_list variable_block_sizes_list "
     "q_variable_block_sizes_list=None block_size=64",
     "video_sparse_attn": _WHOLE,
     "video_sparse_attn_bshd": _WHOLE,
+    "video_sparse_self_attn": "q k v variable_block_sizes topk block_size compress_attn_weight=None",
 }
 # The least that the interpreter can be asked to do.
 ONE_BLOCK = cases.sparse(sizes=(17,))
@@ -59,6 +60,28 @@ class RecordingOps(TorchDispatchMode):
 def test_signatures_are_fastvideos(vsa, name):
     assert positional_parameters(getattr(vsa, name)) == SIGNATURES[name].split()
     assert positional_parameters(getattr(vsa.reference, name)) == SIGNATURES[name].split()
+
+
+@pytest.mark.parametrize("block", [128, 256])
+@pytest.mark.parametrize("bshd", [False, True])
+def test_large_blocks_take_both_spellings(vsa, draw, block, bshd):
+    """Only planned: the same operands in the same launches give the same results."""
+    problem = draw(cases.sparse(sizes=(65,), block=block, bshd=bshd, differentiated=()))
+    function, given = getattr(vsa, problem.function), problem.arguments
+    qkv, released = [given[name] for name in QKV], {name: given[name] for name in _BY_MAP.split()[3:]}
+    logical = {f"logical_{name}_{block}": tensor for name, tensor in released.items()}
+    with vsa._runtime.rehearsal.rehearsing() as plans:
+        function(*qkv, *released.values())
+        count = len(plans)
+        function(*qkv, **released)
+        function(*qkv, **logical)
+    described = [[(x.dtype, x.shape) for x in plan.given] for plan in plans]
+    assert count and described == described[:count] * 3
+    for name, tensor in released.items():
+        with pytest.raises(TypeError, match=f"{name} must be given once"):
+            function(*qkv, **logical, **{name: tensor})
+    with pytest.raises(TypeError, match="block_map must be a tensor, got NoneType"):
+        function(*qkv)
 
 
 def test_map_to_index(vsa, device):

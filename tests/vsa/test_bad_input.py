@@ -90,6 +90,28 @@ def test_is_refused(vsa, draw, case, name, spoil, error, message):
     assert launches == []
 
 
+@pytest.mark.parametrize(
+    ("name", "spoil", "is_unsupported"),
+    [
+        ("q", torch.Tensor.float, True),
+        ("q", lambda x: x.repeat(1, 1, 1, 2), True),
+        ("v", torch.Tensor.half, True),
+        ("variable_block_sizes", torch.Tensor.float, True),
+        ("block_size", lambda _: (2, 4, 4), True),
+        ("compress_attn_weight", lambda x: x[..., :1], True),
+        ("compress_attn_weight", lambda x: x[..., :2], False),
+        ("q", torch.Tensor.int, False),
+        ("v", lambda x: x[:, :, :128], False),
+        ("block_size", lambda _: -4, False),
+    ],
+)
+def test_only_what_fastvideo_may_take_is_unsupported(vsa, draw, name, spoil, is_unsupported):
+    given = draw(cases.video(differentiated=())).arguments
+    with pytest.raises((TypeError, ValueError), match=name) as raised:
+        vsa.video_sparse_attn(**given | {name: spoil(given.get(name))})
+    assert isinstance(raised.value, NotImplementedError) == is_unsupported
+
+
 def test_a_second_derivative_is_refused(vsa, device):
     x = torch.ones(1, 1, 64, 128, dtype=torch.bfloat16, device=device, requires_grad=True)
     sizes = torch.tensor([64], dtype=torch.int32, device=device)

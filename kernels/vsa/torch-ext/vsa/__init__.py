@@ -23,7 +23,13 @@ from .tiling.api import (
     get_reverse_tile_partition_indices,
     get_tile_partition_indices,
 )
-from .video.api import video_attention, video_attention_bshd, video_sparse_attn, video_sparse_attn_bshd
+from .video.api import (
+    video_attention,
+    video_attention_bshd,
+    video_sparse_attn,
+    video_sparse_attn_bshd,
+    video_sparse_self_attn,
+)
 
 __all__ = [
     "VSA_TILE_SIZE",
@@ -51,5 +57,6 @@ __all__ = [
     "video_attention_bshd",
     "video_sparse_attn",
     "video_sparse_attn_bshd",
+    "video_sparse_self_attn",
     "warm_up",
 ]

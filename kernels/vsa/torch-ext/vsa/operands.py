@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ._runtime import AnyTensor, check_integer, check_number, check_strided, is_tensor
+from ._runtime import ANY_FLOAT, AnyTensor, UnsupportedError, check_integer, check_number, check_strided, is_tensor
 
 BLOCKS = (64, 128, 256)
 LARGEST_HEAD_SIZE = 128
@@ -47,13 +47,14 @@ def checked_block(block_size: int | Sequence[int]) -> int:
     else:
         raise TypeError(f"block_size must be an integer or a tuple of three, got {block_size!r}")
     if block not in BLOCKS:
-        raise ValueError(f"block_size must describe 64, 128 or 256 slots, got {block_size!r}")
+        error = UnsupportedError if block > 0 else ValueError
+        raise error(f"block_size must describe 64, 128 or 256 slots, got {block_size!r}")
     return int(block)
 
 
 def checked_sizes(name: str, sizes: AnyTensor, blocks: int | str, device: torch.device) -> AnyTensor:
     """`sizes` as the kernels read it. This costs nothing if it is contiguous int32 on `device`."""
-    check_strided(name, sizes, (blocks,), INTEGERS)
+    check_strided(name, sizes, (blocks,), INTEGERS, lacking=ANY_FLOAT)
     return sizes.to(device, torch.int32).contiguous()
 
 
@@ -65,13 +66,14 @@ def count_blocks(name: str, length: int, block: int) -> int:
 
 def check_qkv(q: AnyTensor, k: AnyTensor, v: AnyTensor, dimensions: Sequence[str]) -> None:
     """Require that they differ in no more than q's "length"."""
-    check_strided("q", q, dimensions, HALVES)
+    check_strided("q", q, dimensions, HALVES, lacking=ANY_FLOAT)
     if not 1 <= q.shape[-1] <= LARGEST_HEAD_SIZE:
-        raise ValueError(f"q must have a head size from 1 to {LARGEST_HEAD_SIZE}, got {q.shape[-1]}")
+        error = UnsupportedError if q.shape[-1] else ValueError
+        raise error(f"q must have a head size from 1 to {LARGEST_HEAD_SIZE}, got {q.shape[-1]}")
     shape: list[int | str] = list(q.shape)
     shape[dimensions.index("length")] = "length"
-    check_strided("k", k, shape, (q.dtype,), q.device)
-    check_strided("v", v, k.shape, (q.dtype,), q.device)
+    check_strided("k", k, shape, (q.dtype,), q.device, ANY_FLOAT)
+    check_strided("v", v, k.shape, (q.dtype,), q.device, ANY_FLOAT)
 
 
 def checked_blocks(q: AnyTensor, k: AnyTensor, v: AnyTensor, block: int, bshd: bool) -> Blocks:
@@ -84,7 +86,9 @@ def checked_blocks(q: AnyTensor, k: AnyTensor, v: AnyTensor, block: int, bshd: b
 def checked_gate(name: str, gate: AnyTensor, factor: float, q: AnyTensor) -> tuple[AnyTensor, float]:
     """A tensor or None, and the factor that serves where it is None. A number takes that factor's place."""
     if is_tensor(gate):
-        check_strided(name, gate, q.shape, (q.dtype, torch.float32), q.device)
+        if gate.shape != q.shape and _broadcasts(gate.shape, q.shape):
+            raise UnsupportedError(f"{name} must have q's shape, {list(q.shape)}, got {list(gate.shape)}")
+        check_strided(name, gate, q.shape, (q.dtype, torch.float32), q.device, ANY_FLOAT)
     elif isinstance(gate, (float, int, numbers.Real)):
         check_number(name, gate)
         number = gate if isinstance(gate, int) else float(gate)  # an integer may be too large for any float
@@ -94,6 +98,10 @@ def checked_gate(name: str, gate: AnyTensor, factor: float, q: AnyTensor) -> tup
     elif gate is not None:
         raise TypeError(f"{name} must be a tensor, a real number or None, got {gate!r}")
     return gate, factor
+
+
+def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    return len(shape) <= len(to) and all(size in (1, full) for size, full in zip(shape[::-1], to[::-1], strict=False))
 
 
 def check_lists(

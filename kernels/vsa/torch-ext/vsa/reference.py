@@ -170,6 +170,17 @@ def video_sparse_attn_bshd(
     ).transpose(1, 2)  # fmt: skip
 
 
+def video_sparse_self_attn(
+    q: Tensor, k: Tensor, v: Tensor, variable_block_sizes: Tensor, topk: int, block_size: int | Sequence[int],
+    compress_attn_weight: Tensor | float | None = None,
+    *, precision: torch.dtype = torch.float64, selection_precision: torch.dtype | None = None,
+) -> Tensor:  # fmt: skip
+    return video_sparse_attn(
+        q, k, v, variable_block_sizes, variable_block_sizes, topk, block_size, compress_attn_weight,
+        precision=precision, selection_precision=selection_precision,
+    )  # fmt: skip
+
+
 def video_attention(
     q: Tensor, k: Tensor, v: Tensor, grid: Sequence[int], sparsity: float, gate: Tensor | float | None = None,
     tile_size: Sequence[int] = (4, 4, 4),

@@ -145,14 +145,14 @@ class Video(_Attention):
     """The whole operator, on inputs whose selection no rounding can change."""
 
     sizes: Sequence[int]
-    q_sizes: Sequence[int]
+    q_sizes: Sequence[int] | None  # None calls the function that takes the keys' for them
     topk: int
     block_size: int | Sequence[int] | None = None
     gate: Literal["own", "float32", "none"] | float = "own"
     gate_gradient: bool = True
 
     def build(self, kernel: ModuleType) -> Problem:
-        sizes, q_sizes = _int32(self.sizes), _int32(self.q_sizes)
+        sizes, q_sizes = _int32(self.sizes), _int32(self.sizes if self.q_sizes is None else self.q_sizes)
         q, k, v, grad = (
             exactly_pooled(self.batch, self.heads, each, self.block, self.dim, _SPREAD)
             for each in (q_sizes, sizes, sizes, q_sizes)
@@ -168,6 +168,9 @@ class Video(_Attention):
             arguments["compress_attn_weight"] = self._finish(uniform(q.shape) * 2 - 0.5, out_dtype)
             differentiated += ["compress_attn_weight"] * (self.gate_gradient and bool(differentiated))
         function = "video_sparse_attn" + "_bshd" * self.bshd
+        if self.q_sizes is None:
+            function = "video_sparse_self_attn"
+            del arguments["q_variable_block_sizes"]
         return attention_problem(function, arguments, self._finish(grad, out_dtype), differentiated)
 
 

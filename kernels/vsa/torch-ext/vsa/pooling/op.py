@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .._ops import add_op_namespace_prefix, ops
-from .._runtime import AnyTensor, Operand, Operation, Paths, Plan, check_integer, check_strided
+from .._runtime import ANY_FLOAT, AnyTensor, Operand, Operation, Paths, Plan, check_integer, check_strided
 from ..operands import FLOATS, checked_sizes, count_blocks
 from ..rows import with_contiguous_rows
 
@@ -48,7 +48,7 @@ def divide_by_sizes(plan: Plan, rows: Operand, sizes: Operand, factor: float) ->
 
 def _checked(call: Pooling) -> Pooling:
     x, sizes, block = call
-    check_strided("x", x, ("batch", "heads", "length", "d"), FLOATS)
+    check_strided("x", x, ("batch", "heads", "length", "d"), FLOATS, lacking=ANY_FLOAT)
     check_integer("block_elements", block, 1)
     return Pooling(
         x, checked_sizes("variable_block_sizes", sizes, count_blocks("x", x.shape[2], block), x.device), block

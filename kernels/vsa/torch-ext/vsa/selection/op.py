@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._ops import add_op_namespace_prefix, ops
-from .._runtime import AnyTensor, Operand, Operation, Paths, Plan, check_integer, check_strided, is_tensor
+from .._runtime import ANY_FLOAT, AnyTensor, Operand, Operation, Paths, Plan, check_integer, check_strided, is_tensor
 from ..operands import FLOATS
 from ..rows import with_contiguous_rows
 
@@ -98,7 +98,7 @@ def _checked_map(call: Map) -> tuple[AnyTensor, int]:
 
 
 def _checked_top(call: Top) -> Top:
-    check_strided("scores", call.scores, ("batch", "heads", "rows", "columns"), FLOATS)
+    check_strided("scores", call.scores, ("batch", "heads", "rows", "columns"), FLOATS, lacking=ANY_FLOAT)
     check_integer("topk", call.topk, 0)
     return Top(call.scores, min(call.topk, call.scores.shape[3]))
 

@@ -37,28 +37,78 @@ block_sparse_attn_triton = block_sparse_attn_from_indices
 
 
 def block_sparse_attn_128(
-    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, variable_block_sizes: Tensor
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_map: Tensor | None = None,
+    variable_block_sizes: Tensor | None = None,
+    *,
+    logical_block_map_128: Tensor | None = None,
+    logical_variable_block_sizes_128: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`block_sparse_attn` with blocks of 128 slots."""
+    """`block_sparse_attn` with blocks of 128 slots. The keywords are FastVideo's names for the two before them."""
+    if logical_block_map_128 is not None:
+        block_map = _renamed("block_map", block_map, logical_block_map_128)
+    if logical_variable_block_sizes_128 is not None:
+        variable_block_sizes = _renamed("variable_block_sizes", variable_block_sizes, logical_variable_block_sizes_128)
     return ATTEND(BY_MAP(ByMap(q, k, v, block_map, variable_block_sizes, 128, bshd=False)))
 
 
 def block_sparse_attn_256(
-    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, variable_block_sizes: Tensor
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_map: Tensor | None = None,
+    variable_block_sizes: Tensor | None = None,
+    *,
+    logical_block_map_256: Tensor | None = None,
+    logical_variable_block_sizes_256: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`block_sparse_attn` with blocks of 256 slots."""
+    """`block_sparse_attn` with blocks of 256 slots. The keywords are FastVideo's names for the two before them."""
+    if logical_block_map_256 is not None:
+        block_map = _renamed("block_map", block_map, logical_block_map_256)
+    if logical_variable_block_sizes_256 is not None:
+        variable_block_sizes = _renamed("variable_block_sizes", variable_block_sizes, logical_variable_block_sizes_256)
     return ATTEND(BY_MAP(ByMap(q, k, v, block_map, variable_block_sizes, 256, bshd=False)))
 
 
 def block_sparse_attn_128_bshd(
-    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, variable_block_sizes: Tensor
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_map: Tensor | None = None,
+    variable_block_sizes: Tensor | None = None,
+    *,
+    logical_block_map_128: Tensor | None = None,
+    logical_variable_block_sizes_128: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`block_sparse_attn_128` for [batch, length, heads, d]. The log-sum-exp stays [batch, heads, length]."""
+    if logical_block_map_128 is not None:
+        block_map = _renamed("block_map", block_map, logical_block_map_128)
+    if logical_variable_block_sizes_128 is not None:
+        variable_block_sizes = _renamed("variable_block_sizes", variable_block_sizes, logical_variable_block_sizes_128)
     return ATTEND(BY_MAP(ByMap(q, k, v, block_map, variable_block_sizes, 128, bshd=True)))
 
 
 def block_sparse_attn_256_bshd(
-    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, variable_block_sizes: Tensor
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_map: Tensor | None = None,
+    variable_block_sizes: Tensor | None = None,
+    *,
+    logical_block_map_256: Tensor | None = None,
+    logical_variable_block_sizes_256: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`block_sparse_attn_256` for [batch, length, heads, d]. The log-sum-exp stays [batch, heads, length]."""
+    if logical_block_map_256 is not None:
+        block_map = _renamed("block_map", block_map, logical_block_map_256)
+    if logical_variable_block_sizes_256 is not None:
+        variable_block_sizes = _renamed("variable_block_sizes", variable_block_sizes, logical_variable_block_sizes_256)
     return ATTEND(BY_MAP(ByMap(q, k, v, block_map, variable_block_sizes, 256, bshd=True)))
+
+
+def _renamed(name: str, given: Tensor | None, logical: Tensor) -> Tensor:
+    if given is not None:
+        raise TypeError(f"{name} must be given once, got it also under FastVideo's name, which begins logical_{name}")
+    return logical

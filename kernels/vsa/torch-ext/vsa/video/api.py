@@ -56,6 +56,20 @@ def video_sparse_attn_bshd(
     return attend(Video(q, k, v, compress_attn_weight, variable_block_sizes, q_variable_block_sizes, topk, block, True))
 
 
+def video_sparse_self_attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    variable_block_sizes: Tensor,
+    topk: int,
+    block_size: int | Sequence[int],
+    compress_attn_weight: Tensor | float | None = None,
+) -> Tensor:
+    """`video_sparse_attn` as the package `vsa` has it, and SGLang calls it: the queries have the keys' sizes."""
+    block = checked_block(block_size)
+    return attend(Video(q, k, v, compress_attn_weight, variable_block_sizes, variable_block_sizes, topk, block, False))
+
+
 def video_attention(
     q: Tensor,
     k: Tensor,
