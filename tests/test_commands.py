@@ -124,4 +124,4 @@ def test_saved_runs_share_a_chart_only_if_they_shared_a_card(tmp_path):
 @pytest.mark.gpu
 def test_overhead_compiles_afresh():
     *_, row = output_of("-m", "dropin", "overhead", "sconv/decode-b").splitlines()
-    assert re.fullmatch(r"sconv/decode-b\S+ +(?!0\.0)[\d.]+ s +[\d.]+ us +[\d.]+ x mm +-", row), row
+    assert re.fullmatch(r"sconv/decode-b\S+ +(?!0\.0)[\d.]+ s +[\d.]+ us +[\d.]+ x mm +- +[\d.]+ x", row), row

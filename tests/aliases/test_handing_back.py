@@ -82,6 +82,17 @@ def test_arguments_in_another_order_keep_their_meaning():
     assert function(1, 2, 3) == function(1, 2, c=3) == (1, 2, 3)
 
 
+def test_an_omitted_argument_has_the_originals_default():
+    function = replace("server", "f", lambda a, b=1, c=2: None, lambda a, b=0, *, c=0, d=3: (a, b, c, d))
+    assert function(0) == function(0, 1, 2) == (0, 1, 2, 3)
+
+
+def test_a_call_without_an_argument_that_only_we_need_goes_back():
+    function = replace("server", "f", lambda a: "theirs", lambda a, sizes: "ours")
+    with pytest.warns(UserWarning, match="ours needs sizes"):
+        assert function(0) == "theirs"
+
+
 def test_an_original_that_calls_another_replaced_function_warns_once():
     inner = replace("server", "inner", lambda x, new: "theirs", lambda x: "ours")
     outer = replace("server", "outer", lambda x, new: inner(x, new=new), lambda x: "ours")

@@ -23,7 +23,7 @@ from .paths import name_paths, recording_paths
 from .problem import judge
 from .requirements import RequirementError, require_framework
 from .suites import kernel_cases, matching, models
-from .timing import card_limits, host_microseconds, peak_memory, time_call
+from .timing import alias_ratio, card_limits, host_microseconds, peak_memory, time_call
 from .workload import Call, Workload
 
 # The host is timed on many short calls, but on only one of those that hide it anyway.
@@ -93,7 +93,11 @@ def _kernel_record(
         workload = make_workload(kernel)
     peak_flops, peak_bytes = limits
     floor = max(workload.flops / peak_flops, workload.bytes / peak_bytes) * 1e6
-    return {"floor_us": floor, **race(kernel, workload, skipped_peers)}
+    record = {"floor_us": floor, **race(kernel, workload, skipped_peers)}
+    if record["us"] < _LONG_MICROSECONDS:
+        direct = workload.problem.forward(kernel)
+        record["alias_ratio"] = alias_ratio(direct.func, direct.keywords)
+    return record
 
 
 def chart_saved(pattern: re.Pattern[str], json_paths: list[Path], chart_path: Path) -> None:
@@ -189,6 +193,7 @@ def describe(name: str, record: dict[str, Any]) -> str:
     line = f"{name:<52} {record['path']:<9}{time:9.1f} us {record['flops'] / time / 1e6:4.0f} TFLOP/s"
     line += f" {record['bytes'] / time / 1e3:5.0f} GB/s {record['floor_us'] / time:4.0%} of limit{_memory(record)}"
     line += f"  host {record['host_us']:.0f} us"
+    line += f" ({record['alias_ratio']:.2f}x through an alias)" if "alias_ratio" in record else ""
     line += "".join(f"  {peer} {result['us']:.1f} us{_memory(result)}" for peer, result in record["peers"].items())
     line += "".join(f"  {peer} FAILED {failure}" for peer, failure in record["failed_peers"].items())
     if "wrong" in record:

@@ -30,7 +30,7 @@ def load(name: str) -> ModuleType:
         from .interpreter import repair
 
         repair()
-    return get_local_kernel(stored(name, variants_of(Kernel.open(ROOT / "kernels" / name))[variant_name()]))
+    return get_local_kernel(stored(name, variants_of(Kernel.read(ROOT / "kernels" / name))[variant_name()]))
 
 
 def stored(name: str, files: Files) -> Path:

@@ -47,7 +47,7 @@ def local_builds() -> Iterator[None]:
     parent = "/tmp" if ":" in tempfile.gettempdir() else None
     with tempfile.TemporaryDirectory(prefix="dropin-builds-", dir=parent) as folder:
         overrides = []
-        for kernel in map(Kernel.open, source_folders()):
+        for kernel in map(Kernel.read, source_folders()):
             build(kernel, Path(folder, kernel.name))
             overrides.append(f"{kernel.repo_id}={Path(folder, kernel.name, variant_name())}")
         with mock.patch.dict(os.environ, LOCAL_KERNELS=":".join(overrides)):

@@ -17,9 +17,9 @@ from .decode_steps import DECODE_LOOPS
 from .loading import choose_device, load, local_builds
 from .problem import make_problem
 from .suites import select
-from .timing import HOST_CALLS, host_microseconds
+from .timing import HOST_CALLS, alias_ratio, host_microseconds
 
-_ROW = "{:<52} {:>10} {:>10} {:>18} {:>15}"
+_ROW = "{:<52} {:>10} {:>10} {:>18} {:>15} {:>14}"
 _LAYERS = "nvfp4/layer"
 
 
@@ -36,14 +36,16 @@ def overhead(pattern: re.Pattern[str]) -> None:
     product = partial(torch.mm, matrix, matrix)
     with local_builds():
         print(f"{torch.cuda.get_device_name()}: torch.mm {host_microseconds([product] * HOST_CALLS):.1f} us")
-        print(_ROW.format("case", "first call", "eager call", "over torch's", "with gradients"))
+        print(_ROW.format("case", "first call", "eager call", "over torch's", "with gradients", "through alias"))
         for name, case in cases.items():
             kernel = load(name.partition("/")[0])
             problem = make_problem(name, case, kernel, device)
             call = partial(problem.call, kernel)
             first = f"{_seconds_with_no_cache(kernel, call):.1f} s"
             training = f"{host_microseconds([call] * HOST_CALLS):.0f} us" if problem.differentiated else "-"
-            _print_row(name, [problem.forward(kernel)] * HOST_CALLS, ("mm", product), first, training)
+            direct = problem.forward(kernel)
+            aliased = f"{alias_ratio(direct.func, direct.keywords):.2f} x"
+            _print_row(name, [direct] * HOST_CALLS, ("mm", product), first, training, aliased)
         for name, loop in loops.items():
             step = loop(load(name.partition("/")[0]))
             _print_row(name, [step(number) for number in range(HOST_CALLS)], ("mm", product))
@@ -53,11 +55,18 @@ def overhead(pattern: re.Pattern[str]) -> None:
 
 
 def _print_row(
-    name: str, calls: list[Any], rival: tuple[str, Callable[[], object]], first: str = "-", training: str = "-"
+    name: str,
+    calls: list[Any],
+    rival: tuple[str, Callable[[], object]],
+    first: str = "-",
+    training: str = "-",
+    aliased: str = "-",
 ) -> None:
     """The rival is timed again for each row, since a host's speed drifts."""
     ours, theirs = host_microseconds(calls), host_microseconds([rival[1]] * HOST_CALLS)
-    print(_ROW.format(name, first, f"{ours:.1f} us", f"{ours / theirs:.2f} x {rival[0]}", training), flush=True)
+    print(
+        _ROW.format(name, first, f"{ours:.1f} us", f"{ours / theirs:.2f} x {rival[0]}", training, aliased), flush=True
+    )
 
 
 def _layers(nvfp4: ModuleType) -> Iterator[tuple[str, Callable[[], object], Callable[[], object], bool]]:

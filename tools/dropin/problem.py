@@ -75,7 +75,7 @@ class Problem:
         written = list(outputs.values())
         return (lambda: (call(), written)[1]) if self.in_place else lambda: _listed(call())
 
-    def forward(self, api: Any) -> Callable[[], object]:
+    def forward(self, api: Any) -> partial[Any]:
         """The bare function on these very tensors, without the copies, fresh outputs and gradients of `call`."""
         arguments = {name: value for name, value in self.arguments.items() if name != OUTPUT_GRADIENT}
         return partial(getattr(api, self.function), **arguments)

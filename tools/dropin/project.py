@@ -6,6 +6,8 @@ from typing import Any
 
 import tomlkit
 
+from .requirements import require_manifest_parser
+
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel holds the kernels' sources inside this package, laid out as in the checkout.
 ROOT = _PACKAGE / "sources" if (_PACKAGE / "sources").is_dir() else _PACKAGE.parents[1]
@@ -23,12 +25,22 @@ class Kernel:
 
     @classmethod
     def open(cls, folder: Path) -> "Kernel":
+        """For a release: the manifest must also pass the `kernels` library's own parser."""
+        require_manifest_parser()
         # Imported late: huggingface_hub reads HF_HUB_OFFLINE when `kernels` first imports it.
         from kernels._rust import Build
 
-        path = folder / "build.toml"
         try:
             Build.open(folder)
+        except (OSError, ValueError) as error:
+            raise SourceError(f"{folder / 'build.toml'}: {error}") from error
+        return cls.read(folder)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Kernel":
+        """For this package's own kernels, on any `kernels`."""
+        path = folder / "build.toml"
+        try:
             manifest = tomlkit.parse(path.read_text(encoding="utf-8-sig")).unwrap()
         except (OSError, ValueError) as error:
             raise SourceError(f"{path}: {error}") from error

@@ -1,12 +1,14 @@
 """The versions that are checked on use. pip is not told of torch's, since it would replace a GPU build to comply."""
 
 from importlib import import_module
+from importlib.metadata import version
 from importlib.util import find_spec
 
 from packaging.version import Version
 
 _OLDEST = {"torch": (2, 10), "triton": (3, 6)}
 _OLDEST_FRAMEWORKS = {"transformers": "5.27.1", "diffusers": "0.43"}
+_KERNELS_FOR_RELEASES = "0.19.3"
 
 
 class RequirementError(ImportError):
@@ -35,4 +37,14 @@ def require_framework(name: str) -> None:
         raise RequirementError(
             f"dropin needs {name} {oldest} or later, but {found or 'none'} is installed; "
             f"run: pip install '{name}>={oldest}' accelerate"
+        )
+
+
+def require_manifest_parser() -> None:
+    """Not a dependency, since SGLang holds `kernels` lower."""
+    found = version("kernels")
+    if Version(found) < Version(_KERNELS_FOR_RELEASES):
+        raise RequirementError(
+            f"building for release and publishing need kernels {_KERNELS_FOR_RELEASES} or later, but {found} is "
+            "installed; use an environment of their own, as `make build` does"
         )

@@ -3,9 +3,13 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from .aliases.replacements import replace
 
 HOST_CALLS = 300
 # So few calls never fill the driver's queue, which would make the host wait for the GPU.
@@ -30,6 +34,17 @@ def host_microseconds(calls: Sequence[Callable[[], object]]) -> float:
             call()
         means.append((time.perf_counter() - start) / len(burst))
     return statistics.median(means) * 1e6
+
+
+def alias_ratio(function: Callable[..., object], arguments: dict[str, Any]) -> float:
+    """The host's time through the replacement of an installed original, over the direct call's."""
+    calls = [partial(one, **arguments) for one in (replace("upstream", "f", function, function), function)]
+    ratios = []
+    # In turns, since a host's speed drifts by more than the difference.
+    for _ in range(HOST_CALLS // _CALLS_IN_A_BURST):
+        aliased, direct = (host_microseconds([call] * _CALLS_IN_A_BURST) for call in calls)
+        ratios.append(aliased / direct)
+    return statistics.median(ratios)
 
 
 def time_call(call: Callable[[], list[Tensor]], use_graph: bool) -> tuple[float, list[Tensor]]:
