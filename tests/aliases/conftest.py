@@ -37,6 +37,7 @@ def site(load_kernel, monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "meta_path", [OnlyFromSite(finder) for finder in sys.meta_path])
     monkeypatch.setattr(aliases, "_FINDER", Finder())
     monkeypatch.setattr(overlay, "load", load_kernel)
+    monkeypatch.setattr(overlay, "ABSENT", {})
     real = forget()
     yield write
     forget()

@@ -12,7 +12,7 @@ import dropin
 from dropin import aliases
 from dropin.aliases import flashinfer as flashinfer_table
 from dropin.aliases import overlay
-from dropin.aliases.alias import Alias
+from dropin.aliases.alias import Alias, CallsWith
 from dropin.aliases.replacements import replace, replacement_of
 from dropin.requirements import RequirementError
 
@@ -45,7 +45,10 @@ def test_a_call_that_we_take_is_ours(flashinfer, x):
 
 @pytest.mark.parametrize(
     ("args", "kwargs", "reason"),
-    [((), {"new": 1}, "takes no new"), ((1.0, 16, False, True, 1), {}, "takes no new")],
+    [
+        ((), {"new": 1}, "takes no new"),
+        ((1.0, 16, False, True, 1), {}, "takes no new"),
+    ],
 )
 def test_what_we_lack_goes_to_the_original_with_one_warning(flashinfer, x, args, kwargs, reason):
     with pytest.warns(UserWarning, match=f"flashinfer.fp4_quantize to the original.*{reason}") as caught:
@@ -75,6 +78,12 @@ def test_a_faster_original_is_left_and_the_gpu_is_not_asked_before_a_call(site, 
 
     assert not asked
     assert mm_fp4() == mm_fp4() == "theirs" and len(asked) == 1
+
+
+def test_an_original_may_keep_only_the_calls_with_some_argument():
+    left = CallsWith("indices", lambda: "it is faster")
+    function = replace("server", "f", lambda q, indices=None: "theirs", lambda q, indices=None: "ours", left)
+    assert [function(0), function(0, None), function(0, 1), function(0, indices=1)] == ["ours"] * 2 + ["theirs"] * 2
 
 
 def test_arguments_in_another_order_keep_their_meaning():

@@ -46,6 +46,12 @@ def _overhead(options: argparse.Namespace) -> None:
     overhead(options.pattern)
 
 
+def _doctor(options: argparse.Namespace) -> None:
+    from .doctor import doctor
+
+    doctor()
+
+
 def _publish(options: argparse.Namespace) -> None:
     from .publish import publish
 
@@ -84,6 +90,11 @@ def _parser() -> argparse.ArgumentParser:
         "overhead", parents=[selection], help="time compilation, and the host's part of a call"
     )
     command.set_defaults(run=_overhead)
+
+    command = commands.add_parser(
+        "doctor", help="show what would run here, and what each installed framework would get"
+    )
+    command.set_defaults(run=_doctor)
 
     command = commands.add_parser("publish", help="upload every kernel and the umbrella to the Hugging Face Hub")
     command.add_argument("--namespace", required=True, help="the Hub user or organisation that will own them")

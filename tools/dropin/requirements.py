@@ -4,11 +4,12 @@ from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
 
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 _OLDEST = {"torch": (2, 10), "triton": (3, 6)}
 _OLDEST_FRAMEWORKS = {"transformers": "5.27.1", "diffusers": "0.43"}
-_KERNELS_FOR_RELEASES = "0.19.3"
+_KERNELS_FOR_RELEASES = ">=0.19.3,<0.20"
 
 
 class RequirementError(ImportError):
@@ -43,8 +44,8 @@ def require_framework(name: str) -> None:
 def require_manifest_parser() -> None:
     """Not a dependency, since SGLang holds `kernels` lower."""
     found = version("kernels")
-    if Version(found) < Version(_KERNELS_FOR_RELEASES):
+    if not SpecifierSet(_KERNELS_FOR_RELEASES).contains(found, prereleases=True):
         raise RequirementError(
-            f"building for release and publishing need kernels {_KERNELS_FOR_RELEASES} or later, but {found} is "
-            "installed; use an environment of their own, as `make build` does"
+            f"building for release and publishing need kernels{_KERNELS_FOR_RELEASES}, but {found} is "
+            "installed; install the extra `release` in an environment of its own, or use `make build`"
         )

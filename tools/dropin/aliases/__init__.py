@@ -13,7 +13,7 @@ framework at its top: its functions do that when they run.
             # NotImplementedError, before it writes anything, to hand a call back.
             adapters={"decode": _decode},
             # For a name whose original should sometimes keep every call: `() -> reason or None`. It is asked at the
-            # first call, since looking at the GPU any sooner would break a server that forks.
+            # first call, since looking at the GPU any sooner would break a server that forks. `CallsWith` narrows it.
             left={"decode": _faster_on_blackwell},
             # Gates and the like, replaced outright with no handing back: `(kernel, original) -> anything`.
             overrides={"is_supported": lambda kernel, original: lambda: (True, None)},
@@ -28,10 +28,13 @@ A replacement shows the original's signature and attributes. To bind a framework
 `replacement_of(function).ours`.
 """
 
-from . import fastvideo, flash_mla, flashinfer, sglang, vllm
+from collections.abc import Iterable
+
+from . import fastvideo, flash_mla, flashinfer, sgl_kernel, sglang, vllm
 from .finder import Finder
 
-ALIASES = {**flash_mla.ALIASES, **sglang.ALIASES, **vllm.ALIASES, **fastvideo.ALIASES, **flashinfer.ALIASES}
+_TABLES = (flash_mla, sgl_kernel, sglang, vllm, fastvideo, flashinfer)
+ALIASES = {path: alias for table in _TABLES for path, alias in table.ALIASES.items()}
 
 _TRANSFORMERS = "transformers"
 _FINDER = Finder()
@@ -51,6 +54,10 @@ def install(*names: str) -> None:
         from ..adapters.transformers.nvfp4.registration import register
 
         register()
+    install_paths(paths)
+
+
+def install_paths(paths: Iterable[str]) -> None:
     _FINDER.add({path: ALIASES[path] for path in paths})
 
 

@@ -1,6 +1,7 @@
 """An entry in an upstream's table. The package's docstring has an example."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -8,6 +9,17 @@ from typing import Any, NamedTuple
 Maker = Callable[[ModuleType, Any], Any]
 # The reason to leave every call to the original, or None.
 Reason = Callable[[], str | None]
+
+
+@dataclass(frozen=True)
+class CallsWith:
+    """A reason that holds only for the calls that give this argument."""
+
+    argument: str
+    reason: Reason
+
+    def __call__(self) -> str | None:
+        return self.reason()
 
 
 class Alias(NamedTuple):

@@ -6,7 +6,7 @@ import warnings
 from inspect import Parameter
 from typing import Any
 
-from .alias import Reason
+from .alias import CallsWith, Reason
 
 # Written out for each signature, since passing twenty keywords on through `**kwargs` takes two microseconds.
 _SOURCE = """
@@ -63,6 +63,7 @@ def chooser(title: str, original: Any, ours: Any, left: Reason | None) -> Any:
     later_names = tuple(theirs[agreed:])
     takes_any_position = agreed == len(_positional(mine)) and any(one.kind == one.VAR_POSITIONAL for one in mine)
     takes_any_keyword = any(one.kind == one.VAR_KEYWORD for one in mine)
+    deciding = names.index(left.argument) if isinstance(left, CallsWith) else None
     warned: set[str] = set()
     verdict: list[bool] = []
 
@@ -89,7 +90,7 @@ def chooser(title: str, original: Any, ours: Any, left: Reason | None) -> Any:
 
     def with_care(values: tuple, more: tuple, unknown: dict[str, Any]) -> Any:
         args, kwargs = as_given(values, more, unknown)
-        if is_left():
+        if is_left() and (deciding is None or not (values[deciding] is None or values[deciding] is _NOT_GIVEN)):
             return original(*args, **kwargs)
         if more and not takes_any_position:
             # The original may also take these, or else will say what is wrong with them.

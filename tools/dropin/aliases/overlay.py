@@ -12,6 +12,9 @@ from ..requirements import RequirementError
 from .alias import Alias
 from .replacements import replace, replacement_of
 
+# For each installed module that was changed, the names that it lacked.
+ABSENT: dict[str, list[str]] = {}
+
 
 def fill_stand_in(module: ModuleType, path: str, aliases: Mapping[str, Alias]) -> None:
     alias = aliases[path]
@@ -29,6 +32,7 @@ def change_installed(module: ModuleType, path: str, aliases: Mapping[str, Alias]
     except RequirementError as error:
         warnings.warn(f"dropin leaves {path} as it is: {error}", stacklevel=1)
         return
+    ABSENT[path] = [name for name in (*aliases[path].names, *aliases[path].overrides) if not hasattr(module, name)]
     if replaced := _overlay(module, path, aliases, kernel):
         _rebind(replaced, importers)
 
