@@ -31,6 +31,7 @@ PARITY = {
     "mm-any-scales": Product(8, 32, 256, scales="any"),
     "mm-strided": Product(6, 32, 128, gap=16),
     "mm-unaligned": Product(6, 32, 128, gap=3),
+    "mm-invariant": Product(3, 48, 1024, invariant=True),
     "linear": Linear(19, 130, 320),
     "linear-fp16": Linear(5, 64, 128, F16, alpha="each", bias=F16),
     "linear-k464": Linear(5, 70, 464, bias=F32),
@@ -70,12 +71,16 @@ PARITY = {
     "quantize-half-global-scale": Quantize((16, 256), F16, 1, global_scale="half"),
     "quantize-row-scales": Quantize((3, 7, 256), layout=1, global_scale="rows"),
     "quantize-per-token": Quantize((11, 2064), layout=1, global_scale="per-token"),
+    "quantize-four-mae": Quantize((32, 512), layout=2, measure="MAE"),
+    "quantize-four-mse-any-bf16": Quantize((32, 512), layout=2, values="bits", global_scale=0.07, measure="MSE"),
+    "quantize-four-out-scale": Quantize((9, 64), global_scale="per-token", measure="MSE", out_scale=True),
     **{f"quantize-{s}": Quantize((12, 80), layout=1, strides=s) for s in ("transposed", "unaligned", "columns")},
     **{f"dequantize-{name}": Dequantize(131, 272, layout) for name, layout in LAYOUTS.items()},
     "dequantize-row-factors": Dequantize(20, 64, factors=20, gap=3),
     "dequantize-no-factor": Dequantize(1, 16, factors=0),
     "interleave": Interleave((131, 29)),
     "interleave-batch": Interleave((3, 5, 4)),
+    "interleave-out": Interleave((2, 5, 3), given_out=True),
 }
 
 # The Hopper path has a tile for each of these, and more jobs than programs at 40,000 columns.
@@ -98,18 +103,22 @@ GPU_PARITY = {
     "quantize-large-ties": Quantize((2048, 2048), F16, values="ties", global_scale=1.0),
     "quantize-large-fp32": Quantize((4096, 4096), F32, 1, global_scale="rows"),
     "quantize-large-any-bf16": Quantize((2048, 2048), values="bits", global_scale=1e30),
+    "quantize-large-four-mae": Quantize((4099, 5120), measure="MAE"),
+    "quantize-large-four-mse": Quantize((4099, 5120), F16, global_scale="inverted", measure="MSE"),
+    "mm-invariant-large": Product(700, 1000, 7168, invariant=True),
     "dequantize-large": Dequantize(4099, 5120),
 }
 
 REPLAYED = [
     *("mm-m16-wide", "mm-m16-deep", "mm-m700-wide", "mm-out", "linear-m3-deep", "linear-quantized-input"),
     *("quantize-128x4", "quantize-per-token", "dequantize-8x4", "interleave", "linear-fp32"),
+    "quantize-four-out-scale",
 ]
 
 TRACED = [
     *("mm-half-alpha", "mm-out", "linear-fp16", "linear-gradients", "quantize-transposed", "quantize-per-token"),
     *("quantize-inverted-8x4", "dequantize-row-factors", "interleave-batch", "linear-batch-gradients"),
-    "linear-fp32-x-gradients",
+    *("linear-fp32-x-gradients", "quantize-four-out-scale", "interleave-out"),
 ]
 
 PROBED = {
@@ -118,7 +127,7 @@ PROBED = {
     "probe-linear": Linear(5, 48, 128, alpha="each", differentiated=True),
     "probe-linear-fp32": Linear(5, 48, 64, F32),
     "probe-quantize": Quantize((3, 7, 256), layout=1, global_scale="rows"),
-    "probe-quantize-per-token": Quantize((7, 256), layout=1, global_scale="per-token"),
+    "probe-quantize-per-token": Quantize((7, 256), layout=1, global_scale="per-token", out_scale=True),
     "probe-quantize-inverted": Quantize((9, 48), global_scale="inverted"),
     "probe-dequantize": Dequantize(20, 64, 2, factors=20),
     "probe-interleave": Interleave((3, 5, 4)),
@@ -142,7 +151,7 @@ CONTIGUOUS_ONLY = []
 ACCEPTED = {
     "mm_fp4": "a:0 b:1 a_descale:rank alpha:rank alpha:device",
     "linear_fp4": "x:0 scales:rank alpha:rank alpha:device",
-    "nvfp4_quantize": "a:0 a:device a_global_sf:rank a_global_sf:device",
+    "nvfp4_quantize": "a:0 a:device a_global_sf:rank a_global_sf:device out_scale:rank out_scale:device",
     "fp4_quantize": "input:0 input:device global_scale:rank global_scale:device",
     "e2m1_and_ufp8sf_scale_to_float": "ufp8_scale_tensor:rank global_scale_tensor:rank global_scale_tensor:device",
     "block_scale_interleave": "unswizzled_sf:0 unswizzled_sf:1 unswizzled_sf:2 unswizzled_sf:device",
@@ -186,6 +195,9 @@ def compiled_calls(kernel, path):
             Quantize((8, 64), global_scale="per-token"),
         ]
         cases += [Interleave((8, 4))]
+        # The choice of 4 is plain arithmetic, so one target of each vendor stands for the rest.
+        if kernel._runtime.device.describe_device(None).arch in ("sm_90", "gfx942"):
+            cases += [Quantize((8, 64), global_scale="per-token", measure="MSE", out_scale=True)]
     return [case.build(kernel) for case in cases]
 
 

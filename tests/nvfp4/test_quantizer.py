@@ -16,10 +16,10 @@ def api(request, nvfp4):
     return nvfp4 if request.param == "kernel" else nvfp4.reference
 
 
-def quantize_block(api, device, values, global_scale=1.0):
+def quantize_block(api, device, values, global_scale=1.0, **options):
     """One block's 16 codes and its scale byte."""
     x = torch.tensor([[*values, *[0.0] * (16 - len(values))]], dtype=torch.bfloat16, device=device)
-    codes, scales = api.nvfp4_quantize(x, torch.tensor(global_scale), 2)
+    codes, scales = api.nvfp4_quantize(x, torch.tensor(global_scale), 2, **options)
     return [byte >> shift & 15 for byte in codes[0].tolist() for shift in (0, 4)], scales.item()
 
 
@@ -45,6 +45,22 @@ def test_ties_go_to_the_even_code_and_signs_stay(api, device):
 )
 def test_edges_of_the_scale(api, device, values, global_scale, codes, scale):
     assert quantize_block(api, device, values, global_scale) == (codes + [0] * (16 - len(codes)), scale)
+
+
+@pytest.mark.parametrize(
+    ("values", "mode", "codes", "scale"),
+    [
+        ([6, 4.5], "MAE", [6, 5], 0x3C),  # exact in steps of 1.5
+        ([6, 4], "MAE", [7, 6], 0x38),  # exact in steps of 1
+        ([6, 3], 0, [7, 5], 0x38),  # exact in both
+        # Steps of 1 miss by 0.5 once, and steps of 1.5 by 0.25 three times.
+        ([6, 4.5, 1, 1, 1], "MAE", [7, 6, 2, 2, 2], 0x38),
+        ([6, 4.5, 1, 1, 1], 1, [6, 5, 1, 1, 1], 0x3C),
+    ],
+)
+def test_four_over_six_takes_the_smaller_error(api, nvfp4, device, values, mode, codes, scale):
+    results = quantize_block(api, device, values, nvfp4_4over6=nvfp4.NVFP44Over6Config(err_mode=mode))
+    assert results == (codes + [0] * (16 - len(codes)), scale)
 
 
 def test_e4m3_is_in_units_of_six_over_the_global_scale(api, device):
@@ -105,7 +121,8 @@ def test_four_over_six_warns_while_it_is_set(nvfp4, draw, monkeypatch, compile_w
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "FLASHINFER")
         expected = problem.call(nvfp4)
-    monkeypatch.setenv("FLASHINFER_NVFP4_4OVER6", "1")
+        monkeypatch.setenv("FLASHINFER_NVFP4_4OVER6", "1")
+        assert all(map(torch.equal, problem.call(nvfp4, nvfp4_4over6=None), expected))
     for each in (function, function, compile_whole(function)):
         with pytest.warns(RuntimeWarning, match="FLASHINFER_NVFP4_4OVER6=1 is not supported"):
             assert all(map(torch.equal, problem.call_function(each), expected))

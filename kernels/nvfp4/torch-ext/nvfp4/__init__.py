@@ -14,11 +14,13 @@ from .quantization.api import (
     nvfp4_block_scale_interleave,
     nvfp4_quantize,
 )
+from .quantization.recipes import NVFP44Over6Config
 from .row_split import _mm_fp4, _mm_fp4_chunked, _mm_fp4_row_chunks, _mm_fp4_row_split, _register_ops_once
 from .sharing import share_input
 
 __all__ = [
     "NVFP4Linear",
+    "NVFP44Over6Config",
     "PackedWeight",
     "SfLayout",
     "_mm_fp4",

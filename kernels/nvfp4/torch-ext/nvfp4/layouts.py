@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import NamedTuple
 
-from ._runtime import AnyTensor, cdiv, checked_flag
+from ._runtime import AnyTensor, UnsupportedError, cdiv, checked_flag
 
 BLOCK = 16  # elements that share a scale
 TILE_ROWS = 128  # in a tile of the 128x4 layout
@@ -19,7 +19,9 @@ def layout_from_flags(is_swizzled: bool, is_8x4: bool) -> int:
     is_swizzled = checked_flag("is_sf_swizzled_layout", is_swizzled)
     is_8x4 = checked_flag("is_sf_8x4_layout", is_8x4)
     if is_8x4 and not is_swizzled:
-        raise ValueError(f"is_sf_8x4_layout is {is_8x4!r}, which needs is_sf_swizzled_layout, got {is_swizzled!r}")
+        raise UnsupportedError(
+            f"is_sf_8x4_layout is {is_8x4!r}, which needs is_sf_swizzled_layout, got {is_swizzled!r}"
+        )
     return int(SfLayout.layout_8x4 if is_8x4 else SfLayout.layout_128x4 if is_swizzled else SfLayout.layout_linear)
 
 

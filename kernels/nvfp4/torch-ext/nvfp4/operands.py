@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._runtime import AnyTensor, Scalar, check_number, check_strided, checked_flag, is_tensor
+from ._runtime import AnyTensor, Scalar, UnsupportedError, check_number, check_strided, checked_flag, is_tensor
 from .layouts import BLOCK, SfLayout, scale_shape
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -19,26 +19,39 @@ _FLOAT32_LEAST = 2.0**-149
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
-def check_dtype(name: str, tensor: AnyTensor, dtypes: Sequence[torch.dtype]) -> None:
+def check_dtype(
+    name: str, tensor: AnyTensor, dtypes: Sequence[torch.dtype], lacking: Sequence[torch.dtype] = ()
+) -> None:
     if not is_tensor(tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.dtype not in dtypes:
-        raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
+        error = UnsupportedError if tensor.dtype in lacking else ValueError
+        raise error(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
 
 
-def check_option(name: str, value: object, allowed: Sequence[object], reason: str = "") -> None:
+def check_option(
+    name: str, value: object, allowed: Sequence[object], reason: str = "", lacking: Sequence[object] = ()
+) -> None:
+    """`lacking` lists the other values that FlashInfer may take."""
     # Comparing a tensor of several elements would raise, and name nothing.
-    if (isinstance(value, Tensor) and value.numel() != 1) or value not in allowed:
-        raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}, got {value!r}{reason and ': '}{reason}")
+    is_many = isinstance(value, Tensor) and value.numel() != 1
+    if is_many or value not in allowed:
+        error = UnsupportedError if not is_many and value in lacking else ValueError
+        raise error(f"{name} must be {' or '.join(map(repr, allowed))}, got {value!r}{reason and ': '}{reason}")
+
+
+def check_backend(backend: object, known: Sequence[str], reason: str = "") -> None:
+    """FlashInfer keeps adding backends, and some want their operands in another layout."""
+    check_option("backend", backend, known, reason, lacking=(backend,) if isinstance(backend, str) else ())
 
 
 def require_flag(name: str, value: object, wanted: bool, reason: str) -> None:
     if checked_flag(name, value) != wanted:
-        raise ValueError(f"{name} must be {wanted}, got {value!r}: {reason}")
+        raise UnsupportedError(f"{name} must be {wanted}, got {value!r}: {reason}")
 
 
 def check_block_size(name: str, size: int) -> None:
-    check_option(name, size, (BLOCK,), "other sizes are other formats, such as MXFP4")
+    check_option(name, size, (BLOCK,), "other sizes are other formats, such as MXFP4", lacking=(32,))
 
 
 def check_depth(name: str, depth: int) -> None:
@@ -76,16 +89,17 @@ def checked_scales(name: str, scales: AnyTensor, rows: int, depth: int, layout: 
     scales = as_bytes(scales)
     if is_tiled and not scales.is_contiguous():
         if scales.ndim != 2 or not scales.mT.is_contiguous():
-            raise ValueError(f"{name} must be contiguous, or the transpose of that, got strides {scales.stride()}")
+            raise UnsupportedError(
+                f"{name} must be contiguous, or the transpose of that, got strides {scales.stride()}"
+            )
         scales = scales.mT
     padded_rows, width = scale_shape(rows, depth // BLOCK, layout)
     fits = scales.numel() == padded_rows * width
     if is_tiled and scales.numel() > padded_rows * width:
         fits = scales.ndim == 1 or scales.shape[-1] == width
     if not fits:
-        raise ValueError(
-            f"{name} must hold [{padded_rows}, {width}] scales in {SfLayout(layout).name}, got shape {given}"
-        )
+        error = UnsupportedError if scales.numel() > padded_rows * width else ValueError  # FlashInfer checks no size
+        raise error(f"{name} must hold [{padded_rows}, {width}] scales in {SfLayout(layout).name}, got shape {given}")
     if scales.ndim == 2 and scales.shape[1] == padded_rows != width == scales.shape[0] and scales.numel():
         raise ValueError(f"{name} of shape {given} is a transposed copy, which scrambles the scales; pass the view")
     return scales.contiguous().view(-1)

@@ -46,26 +46,40 @@ def _column(factors: Tensor | float | None, like: Tensor) -> Tensor:
     return torch.as_tensor(1.0 if factors is None else factors, dtype=torch.float32, device=like.device).reshape(-1, 1)
 
 
-def _quantize(x: Tensor, global_scale: Tensor, layout: int) -> tuple[Tensor, Tensor]:
+def _rounded(blocks: Tensor, global_scale: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Codes, the bytes of scales that map each block's largest magnitude to `top`, and each element's error."""
+    absmax = blocks.abs().amax(2)
+    wanted = (absmax * (global_scale * (1 / top))).where(absmax != 0, 0)
+    scales = wanted.clamp(max=448).to(torch.float8_e4m3fn)
+    unit = scales.float() * global_scale.reciprocal()
+    multiplier = unit.reciprocal()
+    multiplier = multiplier.where(multiplier.isfinite(), torch.finfo(torch.float32).max).where(absmax != 0, 0)
+    scaled = (blocks * multiplier[:, :, None]).abs()
+    codes = torch.zeros_like(blocks, dtype=torch.uint8)
+    for code in range(1, 8):
+        midpoint = (_MAGNITUDES[code - 1] + _MAGNITUDES[code]) / 2
+        codes += scaled > midpoint if code % 2 else scaled >= midpoint
+    errors = blocks.new_tensor(_MAGNITUDES)[codes.int()] * unit[:, :, None] - blocks.abs()
+    codes = (codes + blocks.signbit().to(torch.uint8) * 8).where(~wanted.isnan()[:, :, None], 0)
+    return codes, scales.view(torch.uint8).where(~wanted.isnan(), 0x7F), errors
+
+
+def _quantize(x: Tensor, global_scale: Tensor, layout: int, recipe: Any = None) -> tuple[Tensor, Tensor]:
     if x.dim() > 1 and x.stride(-2) == 1 and x.stride(-1) != 1:
-        codes, scales = _quantize(x.mT, global_scale, layout)
+        codes, scales = _quantize(x.mT, global_scale, layout, recipe)
         return codes.mT, scales.mT
     blocks = x.float().reshape(x.shape[:-1].numel(), x.shape[-1] // 16, 16)
     if x.dtype == torch.float8_e4m3fn:
         blocks = blocks * (torch.full_like(global_scale, 6) / global_scale)[:, :, None]
-    absmax = blocks.abs().amax(2)
-    wanted = (absmax * (global_scale * (1 / 6))).where(absmax != 0, 0)
-    scales = wanted.clamp(max=448).to(torch.float8_e4m3fn)
-    multiplier = (scales.float() * global_scale.reciprocal()).reciprocal()
-    multiplier = multiplier.where(multiplier.isfinite(), torch.finfo(torch.float32).max).where(absmax != 0, 0)
-    scaled = (blocks * multiplier[:, :, None]).abs()
-    codes = blocks.signbit().to(torch.uint8) * 8
-    for code in range(1, 8):
-        midpoint = (_MAGNITUDES[code - 1] + _MAGNITUDES[code]) / 2
-        codes += scaled > midpoint if code % 2 else scaled >= midpoint
-    codes = codes.where(~wanted.isnan()[:, :, None], 0).reshape(x.shape)
-    scale_bytes = scales.view(torch.uint8).where(~wanted.isnan(), 0x7F)
-    return codes[..., ::2] | codes[..., 1::2] << 4, _arranged(scale_bytes, layout)
+    codes, scales, errors = _rounded(blocks, global_scale, 6)
+    if hasattr(recipe, "err_mode"):
+        codes_of_4, scales_of_4, errors_of_4 = _rounded(blocks, global_scale, 4)
+        both = torch.stack([errors_of_4, errors])
+        totals: Any = sum((both * both if recipe.err_mode in ("MSE", "mse", 1) else both.abs()).unbind(3))  # in order
+        is_4 = totals[0] < totals[1]
+        codes, scales = codes_of_4.where(is_4[:, :, None], codes), scales_of_4.where(is_4, scales)
+    codes = codes.reshape(x.shape)
+    return codes[..., ::2] | codes[..., 1::2] << 4, _arranged(scales, layout)
 
 
 def nvfp4_quantize(
@@ -78,13 +92,18 @@ def nvfp4_quantize(
     backend: str = "cuda",
     per_token_activation: bool = False,
     expanded_idx_to_permuted_idx: Tensor | None = None,
+    out_scale: Tensor | float | None = None,
+    nvfp4_4over6: Any = "omitted",
+    *,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, ...]:
     if not per_token_activation:
-        return _quantize(a, _column(a_global_sf, a), sfLayout)
+        return _quantize(a, _column(a_global_sf, a), sfLayout, nvfp4_4over6)
     along = -2 if a.dim() > 1 and a.stride(-2) == 1 and a.stride(-1) != 1 else -1
     global_scales = _column(a_global_sf, a).reciprocal() / a.float().abs().amax(along).reshape(-1, 1)
     a = a.half() if a.dtype == torch.float8_e4m3fn else a  # exactly, and so that it is not rescaled
-    return *_quantize(a, global_scales, sfLayout), global_scales.reciprocal().flatten()
+    row_scales = global_scales.reciprocal() * _column(out_scale, a)
+    return *_quantize(a, global_scales, sfLayout, nvfp4_4over6), row_scales.flatten()
 
 
 def fp4_quantize(
@@ -97,14 +116,18 @@ def fp4_quantize(
     is_global_scale_inversed: bool = False,
     enable_pdl: bool | None = None,
     backend: str = "cuda",
+    nvfp4_4over6: Any = "omitted",
+    *,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     given, layout = _column(global_scale, input), _layout(is_sf_swizzled_layout, is_sf_8x4_layout)
-    return _quantize(input, given.reciprocal() if is_global_scale_inversed else given, layout)
+    return _quantize(input, given.reciprocal() if is_global_scale_inversed else given, layout, nvfp4_4over6)
 
 
-def block_scale_interleave(unswizzled_sf: Tensor) -> Tensor:
+def block_scale_interleave(unswizzled_sf: Tensor, *, out: Tensor | None = None) -> Tensor:
     matrices = unswizzled_sf.view(torch.uint8)
-    return torch.cat([_arranged(m, _TILED).flatten() for m in (matrices if matrices.dim() == 3 else [matrices])])
+    tiled = torch.cat([_arranged(m, _TILED).flatten() for m in (matrices if matrices.dim() == 3 else [matrices])])
+    return tiled if out is None else out.copy_(tiled)
 
 
 nvfp4_block_scale_interleave = block_scale_interleave
@@ -147,6 +170,7 @@ def mm_fp4(
     enable_pdl: bool = True,
     *,
     skip_check: bool = False,
+    batch_invariant: bool = False,
     precision: torch.dtype | None = None,
 ) -> Tensor:
     x, weights = _values(a, a_descale, _layout(True, use_8x4_sf_layout)), _values(b.T, b_descale, _TILED)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ._ops import add_op_namespace_prefix, ops
-from ._runtime import checked_flag
+from ._runtime import UnsupportedTypeError, checked_flag
 from .layouts import TILE_ROWS, round_up, row_chunks
 from .operands import check_option, checked_factors, factor_tensor
 from .product.api import mm_fp4
@@ -73,7 +73,7 @@ def _product(*arguments: Any) -> Tensor:
     try:
         return ops.mm_fp4(*arguments)
     except ValueError as error:
-        raise ValueError(str(error).replace("_descale", "_scale")) from None
+        raise type(error)(str(error).replace("_descale", "_scale")) from None
 
 
 def _mm_fp4(
@@ -82,7 +82,7 @@ def _mm_fp4(
 ) -> Tensor:  # fmt: skip
     """`mm_fp4`, split by rows if the backend is "cudnn", `a` is tall and FASTVIDEO_NVFP4_MM_ROW_SPLIT opts in."""
     if unknown := [name for name in kwargs if name not in _DEFAULT_OPTIONS]:
-        raise TypeError(f"_mm_fp4 got unexpected keyword arguments {unknown}")
+        raise UnsupportedTypeError(f"_mm_fp4 got unexpected keyword arguments {unknown}")
     given = {**_DEFAULT_OPTIONS, **kwargs}
     options = _checked_options(**given)
     alpha = _checked_for_op(a, b, a_scale, b_scale, alpha)

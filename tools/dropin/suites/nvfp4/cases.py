@@ -45,6 +45,7 @@ class Product(_Weights):
     small_tiles: bool = False
     # If given, `out` is, with this many elements between its rows.
     out_gap: int | None = None
+    invariant: bool = False
 
     def build(self, kernel: ModuleType) -> Problem:
         a_scales, tile_rows = random_scales(self.rows, self.depth, self.scales), 8 if self.small_tiles else 128
@@ -58,6 +59,8 @@ class Product(_Weights):
             "use_8x4_sf_layout": self.small_tiles,
         }
         problem = replace(self._problem("mm_fp4", arguments), row_arguments=["a"])
+        if self.invariant:
+            arguments["batch_invariant"], problem.pathless = True, True
         if self.out_gap is not None:
             arguments["out"] = torch.zeros(self.rows, self.columns + self.out_gap, dtype=self.dtype)[:, : self.columns]
             return replace(problem, in_place=True)
@@ -132,6 +135,9 @@ class Quantize:
     global_scale: float | str = "usual"
     # "none", "transposed", "unaligned" or "columns"
     strides: str = "none"
+    # "MAE" or "MSE", to choose between 4 and 6
+    measure: str | None = None
+    out_scale: bool = False
 
     def _input(self) -> Tensor:
         x = values_to_quantize(self.shape, self.dtype, self.values)
@@ -142,6 +148,14 @@ class Quantize:
         return x.mT if self.strides == "transposed" else x
 
     def build(self, kernel: ModuleType) -> Problem:
+        problem = self._plain_problem()
+        if self.measure:
+            problem.arguments["nvfp4_4over6"] = kernel.NVFP44Over6Config(err_mode=self.measure)
+        if self.out_scale:
+            problem.arguments["out_scale"] = 0.3 + torch.rand(())
+        return problem
+
+    def _plain_problem(self) -> Problem:
         x, outputs = self._input(), ("codes", "scales")
         if self.global_scale == "per-token":
             arguments = {"a": x, "a_global_sf": torch.tensor([1 / 2688]), "sfLayout": self.layout}
@@ -184,7 +198,11 @@ class Dequantize:
 class Interleave:
     shape: tuple[int, ...]
     function: str = "block_scale_interleave"
+    given_out: bool = False
 
     def build(self, kernel: ModuleType) -> Problem:
         linear = torch.randint(256, self.shape, dtype=torch.uint8)
-        return _exact(self.function, {"unswizzled_sf": linear}, "tiled")
+        if not self.given_out:
+            return _exact(self.function, {"unswizzled_sf": linear}, "tiled")
+        out = torch.zeros_like(kernel.reference.block_scale_interleave(linear))
+        return replace(_exact(self.function, {"unswizzled_sf": linear, "out": out}, "out"), in_place=True)

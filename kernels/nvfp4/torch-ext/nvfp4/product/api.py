@@ -22,6 +22,7 @@ def mm_fp4(
     enable_pdl: bool = True,
     *,
     skip_check: bool = False,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """`alpha * (codes_a * scales_a) @ (codes_b * scales_b)`, summed in float32 and rounded once.
 
@@ -34,6 +35,7 @@ def mm_fp4(
         out_dtype: bfloat16 or float16.
         out: [M, N] to fill and return.
         backend, enable_pdl, skip_check: hints that change nothing, but that "trtllm" is refused.
+        batch_invariant: make a row's bits independent of the other rows, by one tile for every M and no splits of K.
     """
     call = Matmul(
         a,
@@ -49,6 +51,7 @@ def mm_fp4(
         use_nvfp4,
         enable_pdl,
         skip_check,
+        batch_invariant,
     )
     product = MATMUL(call)
     if out is not None and not torch.compiler.is_compiling():

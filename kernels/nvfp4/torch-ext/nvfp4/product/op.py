@@ -18,6 +18,8 @@ TENSOR_CORES = "DROPIN_FP4_TENSOR_CORES"
 DECODED_ACTIVATION_BYTES = 512 << 20
 
 _PATHS = Paths(__package__, "blackwell", "hopper", "portable")
+# The fast paths choose their tiles and splits by the number of rows.
+_INVARIANT_PATHS = Paths(__package__, "portable")
 
 
 class Product(NamedTuple):
@@ -27,6 +29,7 @@ class Product(NamedTuple):
     weights: Matrix
     results: Results
     scratch: Scratch
+    is_invariant: bool = False  # a row's bits must not depend on the other rows
 
     def chunks(self) -> Iterator["Product"]:
         """Of rows, few enough to decode at once. An empty product has none."""
@@ -46,10 +49,12 @@ def wants_tensor_cores() -> bool:
     return choice == "1"
 
 
-def multiply(plan: Plan, x: Matrix, weights: Matrix, results: Results) -> None:
+def multiply(plan: Plan, x: Matrix, weights: Matrix, results: Results, is_invariant: bool = False) -> None:
     wants_tensor_cores()  # a misspelt choice is refused on every GPU
-    product = Product(x, weights, results, Scratch(plan))
-    if x.data.dtype == torch.float32 and results.out.numel():
+    product = Product(x, weights, results, Scratch(plan), is_invariant)
+    if is_invariant:
+        _INVARIANT_PATHS.build(plan, product)
+    elif x.data.dtype == torch.float32 and results.out.numel():
         multiply_in_pieces(plan, product, _PATHS.build)
     else:
         _PATHS.build(plan, product)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._ops import add_op_namespace_prefix, ops
-from .._runtime import AnyTensor, Operand, Operation, Plan
+from .._runtime import INTERPRETED, AnyTensor, Operand, Operation, Plan
 from ..layouts import Matrix, layout_from_flags
 from ..operands import (
     check_block_size,
@@ -41,7 +41,7 @@ class _Checked(NamedTuple):
 
 def _checked(call: Dequantize) -> _Checked:
     check_block_size("sf_vec_size", call.sf_vec_size)
-    check_option("ufp8_type", call.ufp8_type, (1,), "only e4m3 scales are supported")
+    check_option("ufp8_type", call.ufp8_type, (1,), "only e4m3 scales are supported", lacking=(0,))
     layout = layout_from_flags(call.is_sf_swizzled_layout, call.is_sf_8x4_layout)
     codes = checked_codes("e2m1_tensor", call.codes, ("R", "K / 2"))
     rows, depth, device = codes.shape[0], 2 * codes.shape[1], codes.device
@@ -62,6 +62,13 @@ def _plan(plan: Plan, call: _Checked) -> Operand:
 
 
 def _trace(call: Dequantize) -> Tensor:
+    """No plan takes tensors on the CPU, so they too come here. FlashInfer's function is one for the CPU."""
+    codes, scales = call.codes, call.scales
+    if not INTERPRETED and isinstance(codes, Tensor) and isinstance(scales, Tensor) and torch.cuda.is_available():
+        if codes.is_cpu and not scales.is_meta:
+            return _trace(call._replace(codes=codes.cuda(), scales=scales.cuda())).cpu()
+        if codes.is_cuda and scales.is_cpu:
+            return _trace(call._replace(scales=scales.to(codes.device)))
     codes, scales, factors, layout, dtype = _checked(call)
     return ops.dequantize.default(codes, scales, factor_tensor(factors, codes.device), layout, dtype)
 

@@ -11,23 +11,26 @@ import torch
 from torch import Tensor
 
 from .._ops import add_op_namespace_prefix, ops
-from .._runtime import AnyTensor, Operation, Plan, checked_flag
+from .._runtime import AnyTensor, Operation, Plan, UnsupportedError, checked_flag
 from ..layouts import BLOCK, layout_from_flags, scale_shape
 from ..operands import (
     HALVES,
     as_rows,
+    check_backend,
     check_block_size,
     check_depth,
     check_dtype,
     check_option,
+    checked_factors,
     checked_global_scale,
     factor_tensor,
     require_flag,
 )
+from .recipes import ALWAYS_SIX, OMITTED
 from .records import PATHS, Rounding
 
 _INPUT_DTYPES = (*HALVES, torch.float32, torch.float8_e4m3fn)
-_BACKENDS = ("cuda", "cute-dsl")
+_BACKENDS = ("auto", "cuda", "cute-dsl", "cake")
 _FOUR_OVER_SIX = "FLASHINFER_NVFP4_4OVER6"
 
 
@@ -41,6 +44,9 @@ class NVFP4Quantize(NamedTuple):
     backend: str
     per_token_activation: bool
     expanded_idx_to_permuted_idx: AnyTensor | None
+    out_scale: Any
+    recipe: str
+    batch_invariant: bool
 
 
 class FP4Quantize(NamedTuple):
@@ -53,6 +59,8 @@ class FP4Quantize(NamedTuple):
     is_global_scale_inversed: bool
     enable_pdl: bool | None
     backend: str
+    recipe: str
+    batch_invariant: bool
 
 
 class Quantize(NamedTuple):
@@ -63,9 +71,17 @@ class Quantize(NamedTuple):
     layout: int
     inverted: bool = False
     per_token: bool = False
+    out_scale: Any = None
+    recipe: str = ALWAYS_SIX
 
 
 Quantizer = Callable[[Quantize], Sequence[AnyTensor]]
+
+
+def _check_hints(call: NVFP4Quantize | FP4Quantize) -> None:
+    checked_flag("enable_pdl", call.enable_pdl)
+    checked_flag("batch_invariant", call.batch_invariant)
+    check_backend(call.backend, _BACKENDS)
 
 
 def _nvfp4_results(call: NVFP4Quantize, quantizer: Quantizer) -> tuple[AnyTensor, ...]:
@@ -73,26 +89,27 @@ def _nvfp4_results(call: NVFP4Quantize, quantizer: Quantizer) -> tuple[AnyTensor
     require_flag("do_shuffle", call.do_shuffle, False, "the shuffled layout of TensorRT-LLM is not supported")
     if call.expanded_idx_to_permuted_idx is not None:
         given = type(call.expanded_idx_to_permuted_idx).__name__
-        raise ValueError(f"expanded_idx_to_permuted_idx must be None, got a {given}: permute the rows of a instead")
+        raise UnsupportedError(f"expanded_idx_to_permuted_idx must be None, got a {given}: permute the rows of a")
     check_block_size("sf_vec_size", call.sf_vec_size)
-    checked_flag("enable_pdl", call.enable_pdl)
-    check_option("backend", call.backend, _BACKENDS)
+    _check_hints(call)
     per_token = checked_flag("per_token_activation", call.per_token_activation)
-    return _results(
-        Quantize(call.x, call.global_scale, int(call.layout), False, per_token), "a", "a_global_sf", quantizer
-    )
+    if call.out_scale is not None and not per_token:
+        raise ValueError(f"out_scale needs per_token_activation=True, got {call.per_token_activation!r}")
+    unchecked = Quantize(call.x, call.global_scale, int(call.layout), False, per_token, call.out_scale, call.recipe)
+    return _results(unchecked, "a", "a_global_sf", quantizer)
 
 
 def _fp4_results(call: FP4Quantize, quantizer: Quantizer) -> tuple[AnyTensor, ...]:
     check_block_size("sf_vec_size", call.sf_vec_size)
     require_flag("sf_use_ue8m0", call.sf_use_ue8m0, False, "MXFP4 is not supported")
-    checked_flag("enable_pdl", call.enable_pdl)
-    check_option("backend", call.backend, _BACKENDS)
-    if call.global_scale is None:
-        raise ValueError("global_scale is required for NVFP4, got None")
+    _check_hints(call)
+    if call.global_scale is None and not call.batch_invariant:  # the one mode in which FlashInfer defines it, as 1
+        raise UnsupportedError("global_scale is required for NVFP4, got None")
+    global_scale = 1.0 if call.global_scale is None else call.global_scale
     layout = layout_from_flags(call.is_sf_swizzled_layout, call.is_sf_8x4_layout)
     inverted = checked_flag("is_global_scale_inversed", call.is_global_scale_inversed)
-    return _results(Quantize(call.x, call.global_scale, layout, inverted), "input", "global_scale", quantizer)
+    unchecked = Quantize(call.x, global_scale, layout, inverted, recipe=call.recipe)
+    return _results(unchecked, "input", "global_scale", quantizer)
 
 
 def _results(call: Quantize, name: str, scale_name: str, quantizer: Quantizer) -> tuple[AnyTensor, ...]:
@@ -107,7 +124,9 @@ def _results(call: Quantize, name: str, scale_name: str, quantizer: Quantizer) -
     count = 1 if call.per_token else math.prod(x.shape[:-1])
     global_scale = checked_global_scale(scale_name, call.global_scale, x.device, count)
     x = x.view(torch.uint8) if x.dtype == torch.float8_e4m3fn else x
-    codes, scales, *row_scales = quantizer(Quantize(x, global_scale, call.layout, call.inverted, call.per_token))
+    out_scale = None if call.out_scale is None else checked_factors("out_scale", call.out_scale, x.device)
+    checked = Quantize(x, global_scale, call.layout, call.inverted, call.per_token, out_scale, call.recipe)
+    codes, scales, *row_scales = quantizer(checked)
     return (codes.mT, scales.mT, *row_scales) if column_major else (codes, scales, *row_scales)
 
 
@@ -130,25 +149,28 @@ def quantize(plan: Plan, call: Quantize) -> list[AnyTensor]:
         codes,
         scales,
         row_scales[0] if row_scales else None,
+        call.out_scale,
+        ALWAYS_SIX if call.recipe == OMITTED else call.recipe,
     )
     PATHS.build(plan, rounding)
     return outputs
 
 
 def _warn_of_four_over_six() -> None:
-    message = f"{_FOUR_OVER_SIX}=1 is not supported: every block's largest magnitude is mapped to 6, never to 4."
+    message = f"{_FOUR_OVER_SIX}=1 is not supported: no block is mapped to 4 unless nvfp4_4over6 is passed."
     warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _plan(plan: Plan, call: Quantize) -> list[AnyTensor]:
-    if os.environ.get(_FOUR_OVER_SIX) == "1":
+    if call.recipe == OMITTED and os.environ.get(_FOUR_OVER_SIX) == "1":
         plan.call(_warn_of_four_over_six)  # at each call, so that the caller's filters decide how often
     return quantize(plan, call)
 
 
 def _through_op(call: Quantize) -> Sequence[Tensor]:
-    global_scale = factor_tensor(call.global_scale, call.x.device)
-    outputs = ops.quantize.default(call.x, global_scale, call.layout, call.inverted, call.per_token)
+    global_scale, out_scale = (factor_tensor(each, call.x.device) for each in (call.global_scale, call.out_scale))
+    options = call.layout, call.inverted, call.per_token, out_scale, call.recipe
+    outputs = ops.quantize.default(call.x, global_scale, *options)
     return outputs if call.per_token else outputs[:2]
 
 
@@ -157,26 +179,27 @@ def _three(codes: Tensor, scales: Tensor, row_scales: Tensor | None = None) -> t
     return codes, scales, codes.new_empty(0, dtype=torch.float32) if row_scales is None else row_scales
 
 
-def _operation(fields: type, results: Callable[[Any, Quantizer], Any]) -> Operation:
+def _operation(fields: type, results: Callable[[Any, Quantizer], Any], *growing: str) -> Operation:
     operation: Operation = Operation(
         fields,
         lambda plan, call: results(call, partial(_plan, plan)),
         lambda call: results(call, _through_op),
         # Codes have no gradient, so autograd need not see the call.
         differentiate=torch.no_grad()(lambda call: operation.run(call, is_eager=True)),
-        growing=("x", "global_scale"),
+        growing=growing,
         settings=(_FOUR_OVER_SIX,),
     )
     return operation
 
 
-NVFP4_QUANTIZE = _operation(NVFP4Quantize, _nvfp4_results)
-FP4_QUANTIZE = _operation(FP4Quantize, _fp4_results)
+NVFP4_QUANTIZE = _operation(NVFP4Quantize, _nvfp4_results, "x", "global_scale", "out_scale")
+FP4_QUANTIZE = _operation(FP4Quantize, _fp4_results, "x", "global_scale")
 _QUANTIZE = Operation(Quantize, _plan, growing=("x", "global_scale"), settings=(_FOUR_OVER_SIX,))
 
 torch.library.define(
     add_op_namespace_prefix("quantize"),
-    "(Tensor x, Tensor global_scale, int layout, bool inverted, bool per_token) -> (Tensor, Tensor, Tensor)",
+    "(Tensor x, Tensor global_scale, int layout, bool inverted, bool per_token, Tensor? out_scale, str recipe)"
+    " -> (Tensor, Tensor, Tensor)",
 )
 
 

@@ -16,6 +16,8 @@ class Rounding(NamedTuple):
     codes: Operand
     scales: Operand
     row_scales: Operand | None  # if each row gets its own global scale
+    out_scale: Operand | float | None  # multiplies `row_scales`
+    measure: str  # of the error that chooses between 4 and 6, or empty for always 6
 
 
 class Decoding(NamedTuple):

@@ -27,7 +27,7 @@ def build(plan: Plan, call: Product) -> None:
     for chunk in call.chunks():
         if chunk.x.scales is not None:
             chunk = chunk._replace(x=decoded("activations", chunk.x, torch.float16))
-        if chunk.x.rows <= _MOST_ROWS_FOR_PACKED_WEIGHTS:
+        if call.is_invariant or chunk.x.rows <= _MOST_ROWS_FOR_PACKED_WEIGHTS:
             _launch(plan, chunk)
             continue
         for columns in chunks_within(call.weights.rows, 2 * call.weights.depth, DECODED_WEIGHT_BYTES):
@@ -40,12 +40,12 @@ def _launch(plan: Plan, call: Product) -> None:
     if weights.scales is None:
         tile_rows, tile_columns, tile_depth, warps = 128, 128, 64, 8
     else:
-        tile_rows, tile_columns, tile_depth, warps = 16 if x.rows <= 16 else 64, 64, 128, 4
+        tile_rows, tile_columns, tile_depth, warps = 16 if not call.is_invariant and x.rows <= 16 else 64, 64, 128, 4
         if device.arch.startswith(("sm_10", "sm_11")):
             # With 64, Triton 3.6 chooses tcgen05, and fails to put the decoded weights in shared memory for it.
             tile_columns = 32
     tiles = count_row_tiles(x.rows, tile_rows) * cdiv(weights.rows, tile_columns)
-    splits = count_splits(tiles, weights.depth, device.multiprocessors * 16 // warps)
+    splits = 1 if call.is_invariant else count_splits(tiles, weights.depth, device.multiprocessors * 16 // warps)
     with in_splits(plan, call.scratch, call.results, splits) as target:
         plan.launch(
             multiply_tile,

@@ -32,13 +32,15 @@ def _round(plan: Plan, call: Rounding) -> None:
             x=x,
             depth=depth,
             factor=Factors.of(call.global_scale),
+            out_scale=Factors.of(call.out_scale),
             global_scales=global_scale,
             reciprocals=call.row_scales,
         )
     plan.launch(
         quantizer.quantize_tile,
         grid_of_tiles(call.scales.shape, quantizer.TILE_ROWS.value, quantizer.TILE_BLOCKS.value),
-        Options(warps=1),  # which needs no shared memory
+        # One warp needs no shared memory. A choice between two near errors must not depend on what is fused.
+        Options(warps=1, fuses=not call.measure),
         x=x,
         global_scales=Factors.of(global_scale),
         inverted=int(call.inverted),
@@ -49,6 +51,7 @@ def _round(plan: Plan, call: Rounding) -> None:
         LAYOUT=call.layout,
         # FlashInfer takes e4m3 values to be in units of 6 / global_scale. A row's own scale cannot define them.
         RESCALES=call.x.dtype == torch.uint8 and call.row_scales is None,
+        MEASURE=call.measure,
     )
 
 

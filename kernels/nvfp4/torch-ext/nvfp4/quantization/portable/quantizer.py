@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ..._runtime import INTERPRETED, Strided, address
 from ..factors import Factors, load_factors
-from ..numbers import E2M1_EXCESS, round_to_e2m1, round_to_e4m3, widen_e4m3
+from ..numbers import E2M1_EXCESS, round_to_e2m1, round_to_e4m3, widen_e2m1, widen_e4m3
 from ..scales import scale_offsets, tile_of_program
 
 _FLOAT32_MAX = tl.constexpr(torch.finfo(torch.float32).max)
@@ -60,6 +60,30 @@ def _pack(columns: tl.tuple, multiplier: tl.tensor) -> tl.tensor:
     return (magnitudes - EXCESS) | signs & 0x88888888
 
 
+@triton.jit
+def _block_scale(absmax: tl.tensor, global_scale: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
+    """The scale that maps `absmax` to TOP: its byte, what a code of 1 then stands for, its reciprocal, and if NaN."""
+    # A matrix of zeros has the global scale 2688 / 0, and must not become NaN.
+    wanted = absmax * tl.where(absmax == 0, 0.0, global_scale * (1 / TOP))
+    is_nan = wanted != wanted
+    scale, byte = round_to_e4m3(tl.where(is_nan, 0.0, wanted))
+    unit = scale * tl.div_rn(1.0, global_scale)
+    multiplier = tl.where(
+        unit > 0, tl.minimum(tl.div_rn(1.0, tl.where(unit > 0, unit, 1.0)), _FLOAT32_MAX), _FLOAT32_MAX
+    )
+    return byte, unit, multiplier, is_nan
+
+
+@triton.jit
+def _error(columns: tl.tuple, unit: tl.tensor, multiplier: tl.tensor, MEASURE: tl.constexpr) -> tl.tensor:
+    total = tl.zeros(multiplier.shape, tl.float32)
+    for i in tl.static_range(16):
+        magnitude = tl.abs(columns[i])
+        miss = widen_e2m1(round_to_e2m1(magnitude * multiplier)).to(tl.float32) * unit - magnitude
+        total += miss * miss if MEASURE == "MSE" else tl.abs(miss)
+    return total
+
+
 @triton.jit(do_not_specialize=["inverted"])
 def quantize_tile(
     x: Strided,
@@ -71,6 +95,7 @@ def quantize_tile(
     padded: Extent,
     LAYOUT: tl.constexpr,
     RESCALES: tl.constexpr,
+    MEASURE: tl.constexpr,
 ) -> None:
     """Padding loads as zero, and so gets the scale zero."""
     row, first = tile_of_program(padded.blocks, TILE_ROWS, TILE_BLOCKS)
@@ -89,14 +114,11 @@ def quantize_tile(
     if RESCALES:
         factor = tl.div_rn(6.0, global_scale)
         low, high, absmax = _times(low, factor), _times(high, factor), absmax * factor
-    # A matrix of zeros has the global scale 2688 / 0, and must not become NaN.
-    wanted = absmax * tl.where(absmax == 0, 0.0, global_scale * (1 / 6))
-    is_nan = wanted != wanted
-    scale, byte = round_to_e4m3(tl.where(is_nan, 0.0, wanted))
-    unit = scale * tl.div_rn(1.0, global_scale)
-    multiplier = tl.where(
-        unit > 0, tl.minimum(tl.div_rn(1.0, tl.where(unit > 0, unit, 1.0)), _FLOAT32_MAX), _FLOAT32_MAX
-    )
+    byte, unit, multiplier, is_nan = _block_scale(absmax, global_scale, 6)
+    if MEASURE != "":
+        byte_of_4, unit_of_4, multiplier_of_4, _ = _block_scale(absmax, global_scale, 4)
+        is_4 = _error(low + high, unit_of_4, multiplier_of_4, MEASURE) < _error(low + high, unit, multiplier, MEASURE)
+        byte, multiplier = tl.where(is_4, byte_of_4, byte), tl.where(is_4, multiplier_of_4, multiplier)
 
     words = _pack(low, multiplier).to(tl.uint64) | _pack(high, multiplier).to(tl.uint64) << 32
     block_codes = codes.to(tl.pointer_type(tl.uint64)) + row[:, None] * size.blocks + block[None, :]
@@ -108,7 +130,7 @@ def quantize_tile(
 
 @triton.jit
 def scale_of_row(
-    x: Strided, depth: tl.tensor, factor: Factors, global_scales: tl.tensor, reciprocals: tl.tensor
+    x: Strided, depth: tl.tensor, factor: Factors, out_scale: Factors, global_scales: tl.tensor, reciprocals: tl.tensor
 ) -> None:
     """Its three divisions are those of FlashInfer's exact mode. One product would differ in the last bit."""
     STEP: tl.constexpr = 2048
@@ -122,4 +144,4 @@ def scale_of_row(
     absmax = tl.max(largest).to(tl.float32, bitcast=True)
     global_scale = tl.div_rn(tl.div_rn(1.0, load_factors(factor, 0, 1, 0.0)), absmax)
     tl.store(global_scales + row, global_scale)
-    tl.store(reciprocals + row, tl.div_rn(1.0, global_scale))
+    tl.store(reciprocals + row, tl.div_rn(1.0, global_scale) * load_factors(out_scale, 0, 1, 1.0))
