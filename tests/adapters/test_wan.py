@@ -270,9 +270,9 @@ def test_a_mask_is_honoured_by_dense_attention_or_refused_with_gates(device, gri
 
 
 def test_diffusers_settings_reach_the_stock_processor_and_outlive_the_patch(stock, grids):
-    own = stock.blocks[0].attn1.processor
+    own, splitting = stock.blocks[0].attn1.processor, diffusers.ContextParallelConfig(ring_degree=2)
     dropin.patch(stock, sparsity=0.5).set_attention_backend("_native_math")
-    stock.blocks[0].attn1.processor._parallel_config = config = diffusers.ParallelConfig()
+    stock.blocks[0].attn1.processor._parallel_config = config = diffusers.ParallelConfig(splitting)
     with logged() as lines:
         run(stock)
     assert not grids and "context parallelism" in lines[0]

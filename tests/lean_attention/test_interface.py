@@ -119,8 +119,10 @@ def test_a_declined_step_runs_in_torch_and_says_why(lean, tensors, spoil, reason
 
 @pytest.mark.parametrize("softcap", [None, 1.5])
 def test_dropout_is_applied(lean, tensors, softcap):
-    out, _ = lean.flash_attn_forward(None, *tensors(1, 9), None, dropout=1.0, softcap=softcap)
-    assert not out.any()
+    q, k, v = tensors(1, 1)
+    # A single key has a weight of 1, which each head either loses or doubles.
+    outs = [lean.flash_attn_forward(None, q, k, torch.ones_like(v), None, 0.5, softcap=softcap)[0] for _ in range(8)]
+    assert torch.stack(outs).round(decimals=3).unique().tolist() == [0, 2]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ def nvfp4(load_kernel, monkeypatch):
 
     from dropin.adapters.transformers.nvfp4 import assembly, registration, rounding, saving, stored
 
+    # For a model on a GPU, Transformers would fetch its own default kernels from the Hub.
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda *_, **__: None)
     for module in (assembly, rounding, saving, stored):
         monkeypatch.setattr(module, "load", load_kernel)
     for name in ("supports_quant_method", "merge_quantization_configs"):

@@ -100,6 +100,7 @@ def quantised(sizes: dict[str, Any], context: int, device: str, compiled: bool =
         quantization_config=dropin.NVFP4Config(),
         dtype=stock.dtype,
         device_map=device,
+        use_kernels=False,  # Transformers' default ones come from the Hub, and the stock model has none
     )
     if not compiled:
         return Contest("nvfp4", _Generation(ours, prompt).entrant(), _eager_settings(stock, prompt))
