@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 from dropin.suites.flash_mla.cases import Append, Decode, Dequantize, Into, Prefill, Quantize, Scope
-from dropin.suites.flash_mla.dense import Dense
+from dropin.suites.flash_mla.dense import Dense, DenseFp8
 from dropin.suites.flash_mla.varlen import Varlen
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -52,6 +52,10 @@ PARITY = {
     "decode-rope-apart-strided": plain(1, 1, 3, 576, Scope(9, 3, tokens=20), strides="strided", rope_apart=True),
     "decode-bf16-cache": plain(2, 2, 65, 576, ragged(70, 53), Scope(65, 1), strides="strided"),
     "decode-fp16-cache": Decode(1, 1, 3, 512, Scope(400, 2), cache_dtype=FP16),
+    "dense-fp8": DenseFp8(Dense([400, 0, 1, 64, 65], s_q=2, heads=3), as_vllm=True),
+    "dense-fp8-kv-heads": DenseFp8(Dense([3, 130], s_q=2, heads=18, kv_heads=2, page_size=128, scale=-0.04)),
+    "dense-fp8-leftpad": DenseFp8(Dense([70, 9], heads=2, head_dim=512, page_size=5, leftpad=[7, 0])),
+    "dense-fp8-into": Into(DenseFp8(Dense([70], heads=2, causal=False, batch_invariant=True))),
     "dense-into": Into(Dense([70, 3], heads=4, kv_heads=2)),
     "decode-into": Into(Decode(2, 1, 3, 576, Scope(9, tokens=64))),
     "prefill-into-base-2": Into(Prefill(4, 8, 576, 70, s_kv=90, in_base_2=True), spare_heads=56),
@@ -168,6 +172,18 @@ _DECODES = {
     "dense-one-page-rope-apart": Dense([32771], heads=128, page_size=32771, unused_pages=0, rope_apart=True),
     "dense-rope-apart-past-4GiB": Dense(RAGGED, unused_pages=70_000, rope_apart=True),
     **{f"decode-b{b}-rope-apart": plain(b, 2, 128, 576, ragged(2048, 69), rope_apart=True) for b in (1, 67, 600)},
+    **{
+        f"dense-fp8-h{h}-kv{kv}-q{s_q}": DenseFp8(Dense(RAGGED, s_q, h, kv), as_vllm=True)
+        for h, kv, s_q in ((16, 1, 1), (9, 1, 3), (128, 1, 2), (8, 2, 1), (3, 1, 150))
+    },
+    **{f"dense-fp8-page{p}": DenseFp8(Dense(RAGGED, page_size=p)) for p in (16, 192)},
+    **{f"dense-fp8-{s}": DenseFp8(Dense(RAGGED, strides=s)) for s in ("strided", "unaligned")},
+    "dense-fp8-rising": DenseFp8(Dense(RAGGED, 2, scores="rising")),
+    "dense-fp8-zero-scale": DenseFp8(Dense(RAGGED, scale=0.0)),
+    "dense-fp8-invariant": DenseFp8(Dense(RAGGED * 5, batch_invariant=True)),
+    "dense-fp8-one-long-request": DenseFp8(Dense([131072])),
+    "dense-fp8-batch-2101-skewed": DenseFp8(Dense([0, 1, 70] * 700 + [100_000])),
+    "dense-fp8-past-2GiB": DenseFp8(Dense(RAGGED, unused_pages=60_000)),
     "dense-one-long-request": Dense([131072]),
     "dense-batch-2101-skewed": Dense([0, 1, 70] * 700 + [100_000]),
     "dense-cache-past-4GiB": Dense(RAGGED, unused_pages=60_000),
@@ -245,6 +261,7 @@ REPLAYED = [
     "decode-b37-ragged",
     "decode-b133-ragged",
     "dense-h128-kv1-q2",
+    "dense-fp8-h16-kv1-q1",
     "dense-h64-kv2-q4",
     "decode-b3-bf16-cache",
     "dense-leftpad-rope-apart",
@@ -258,7 +275,7 @@ REPLAYED = [
 TRACED = [
     *("prefill-ragged-split", "prefill-dq", "decode-extra-ragged-d512", "decode-float8-cache", "dense-not-causal"),
     *("varlen-qkvpacked-fp16", "quantize-d512", "dequantize-d576", "append", "dense-rope-apart"),
-    *("dense-into", "decode-into", "prefill-into-base-2"),
+    *("dense-fp8", "dense-into", "decode-into", "prefill-into-base-2"),
 ]
 
 PROBED = {
@@ -270,6 +287,7 @@ PROBED = {
     "probe-dense": Dense([70, 3, 9], s_q=3, heads=6, kv_heads=3, page_size=3),
     "probe-dense-rope-apart": Dense([7, 3], heads=2, page_size=3, leftpad=[4, 1], rope_apart=True),
     "probe-prefill-into": Into(Prefill(2, 2, 512, 9, s_kv=9)),
+    "probe-dense-fp8": DenseFp8(Dense([70, 3], heads=2), as_vllm=True),
     "probe-dense-into": Into(Dense([7, 3], heads=2, page_size=3)),
     "probe-varlen": Varlen([(9, 20), (70, 70)], 6, 3),
     "probe-kvpacked": Varlen([(9, 20)], 2, 2, packing="kvpacked"),
@@ -282,6 +300,7 @@ PROBED = {
 UNPROBED = {
     "allocate_k_cache": "takes no tensor",
     "get_mla_metadata": "ignores its arguments, and launches nothing",
+    "get_mla_metadata_dense_fp8": "reads only its tensor's length, and launches nothing",
     "get_mla_decoding_metadata": "reads only its tensor's length, and launches nothing",
 }
 
@@ -291,6 +310,8 @@ ACCEPTED = {
     "flash_mla_sparse_fwd": "kv:0 indices:2",
     "flash_mla_with_kvcache": "q:1 k_cache:0 k_cache:1 k_cache:2 indices:2 block_table:1"
     " extra_k_cache:0 extra_k_cache:1 extra_indices_in_kvcache:2",
+    "flash_mla_with_kvcache_fp8": "q:1 q:2 k_cache:0 k_cache:1 block_table:1"
+    " tile_scheduler_metadata:0 tile_scheduler_metadata:1 tile_scheduler_metadata:device num_splits:0 num_splits:device",
     "flash_attn_varlen_func": "q:0 v:2",
     "flash_attn_varlen_kvpacked_func": "q:0 kv:0 kv:1 kv:2",
     "flash_attn_varlen_qkvpacked_func": "qkv:0 qkv:1 qkv:2 cu_seqlens:0",
@@ -303,6 +324,7 @@ BATCHED = {
     "prefill": lambda batch: trained(batch, 16, 512, 512, s_kv=9),
     "sparse": lambda batch: Decode(batch, 1, 16, 576, Scope(512, tokens=64)),
     "dense": lambda batch: Dense([2] * batch, page_size=2),
+    "dense-fp8": lambda batch: DenseFp8(Dense([2] * batch), as_vllm=True),
     "varlen": lambda batch: Varlen([(1, 1)] * batch, dims=WIDE),
     "quantize": lambda batch: Quantize(batch, 1, 512),
     "dequantize": lambda batch: Dequantize(batch, 1, 576),
@@ -311,6 +333,7 @@ BATCHED = {
 
 GROWING = {
     "dense-more-pages": lambda length: Dense([length, 9], page_size=1),
+    "dense-fp8-more-pages": lambda length: DenseFp8(Dense([length, 9])),
     "dense-longer-page": lambda length: Dense([length - 1], page_size=length, unused_pages=0),
     "dense-rope-apart": lambda length: Dense([length - 1] * 2, page_size=length, leftpad=[0, 9], rope_apart=True),
     "sparse-rope-apart": lambda length: plain(
@@ -333,7 +356,7 @@ GROWING = {
 
 SPILL_BUDGETS = {"latent_attention": (56, 210), "merge_partials": (0, 0)}
 SPILL_BUDGETS |= dict.fromkeys(("attend_queries", "differentiate_queries", "differentiate_keys"), (0, 0))
-SPILL_BUDGETS |= dict.fromkeys(("weigh_token", "scatter_slab"), (0, 0))
+SPILL_BUDGETS |= dict.fromkeys(("weigh_token", "scatter_slab", "merge_shares"), (0, 0)) | {"attend_share": (32, 64)}
 
 WIDE_VARLEN = Varlen([(2, 2)], dims=WIDE)
 SLICED_PREFILL = Into(Prefill(2, 16, 576, 2048, in_base_2=True), spare_heads=48)
@@ -348,7 +371,7 @@ def compiled_calls(kernel, path):
         cases = [Prefill(1, 64, d, topk, dtype=FP16 if d == 512 else BF16) for d, topk in sizes]
         cases += [Decode(1, 1, 64, d, Scope(topk), ragged(64) if d == 512 else None) for d, topk in sizes]
         cases += [Dense([999]), plain(1, 1, 64, 576, Scope(2048), ragged(64)), trained(1, 128, 576, 64), WIDE_VARLEN]
-        cases += [*ROPE_APART, SLICED_PREFILL]
+        cases += [*ROPE_APART, SLICED_PREFILL, *(DenseFp8(Dense([999], s_q)) for s_q in (1, 2))]
         return [case.build(kernel) for case in cases]
     cases = [
         Prefill(1, 128, 576, 2048),
@@ -358,7 +381,7 @@ def compiled_calls(kernel, path):
     ]
     cases += [Dense([999], 2, 64), trained(1, 128, 576, 2048), WIDE_VARLEN]
     cases += [Decode(2, 1, 16, 576, Scope(64, misalignment=1)), Quantize(1, 2, 512), Dequantize(1, 2, 576), Append(1)]
-    cases += [*ROPE_APART, SLICED_PREFILL]
+    cases += [*ROPE_APART, SLICED_PREFILL, DenseFp8(Dense([999]))]
     return [case.build(kernel) for case in cases]
 
 
@@ -369,6 +392,8 @@ def check_binary(binary):
         staging, tiles = 77824, 65536
         assert {staging, staging + tiles} <= placed, sorted(placed)
         assert "scatter_slab_param_0[128]" in binary.asm["ptx"]
+    if binary.name == "attend_share":
+        assert 2 * (binary.metadata.shared + 1024) <= 228 * 1024, "two programs must fit on a multiprocessor"
     if binary.name == "latent_attention":
         slots, panels, sliver = 3 * 65536, 4 * 8192, 2048
         has_sliver = binary.metadata.shared > slots + panels + sliver

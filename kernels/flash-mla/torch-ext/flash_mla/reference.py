@@ -83,13 +83,15 @@ def flash_mla_with_kvcache(
         k_cache = torch.cat([k_cache, k_rope_cache], dim=3)
     if indices is None:
         _refuse("indices", attn_sink=attn_sink, topk_length=topk_length, kv_format=kv_format, **extra)
-        _refuse("FP8 dense decode", descale_q=descale_q, descale_k=descale_k)
+        if descale_q is not None and descale_k is not None:
+            q, k_cache = (x.view(torch.float8_e4m3fn).bfloat16() for x in (q, k_cache))
+            scale *= descale_q.item() * descale_k.item()
         assert block_table is not None and cache_seqlens is not None
         leftpad = torch.zeros_like(cache_seqlens) if cache_leftpad is None else cache_leftpad
         result, lse = _decode_densely(
             q, k_cache, block_table, leftpad, cache_seqlens, head_dim_v, scale, causal, precision
         )
-        return _written(result, out), lse
+        return _written(result if descale_k is None else result * descale_k.item(), out), lse
     _refuse("indices to be None", cache_leftpad=cache_leftpad, descale_q=descale_q, descale_k=descale_k)
     if causal:
         raise ValueError(f"causal must be False when indices are given, got {causal!r}")
@@ -107,6 +109,15 @@ def flash_mla_with_kvcache(
     valid = torch.cat([valid for _, _, valid in scopes], dim=1)
     result, _, lse = _attend(q.flatten(0, 1), gather, valid, scale, head_dim_v, attn_sink, precision)
     return _written(result.unflatten(0, q.shape[:2]), out), lse.unflatten(0, q.shape[:2]).transpose(1, 2)
+
+
+def flash_mla_with_kvcache_fp8(
+    q: Tensor, k_cache: Tensor, block_table: Tensor, cache_seqlens: Tensor, head_dim_v: int,
+    tile_scheduler_metadata: Tensor, num_splits: Tensor, softmax_scale: float | None = None, causal: bool = False,
+    descale_q: Tensor | None = None, descale_k: Tensor | None = None, *, precision: torch.dtype = torch.float64,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    given = (q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, num_splits, softmax_scale)
+    return flash_mla_with_kvcache(*given, causal, descale_q=descale_q, descale_k=descale_k, precision=precision)
 
 
 def flash_attn_varlen_func(

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...problem import OUTPUT_GRADIENT, Problem
 from ...workload import Call, Peer, Workload
 from .cases import decode_problem, prefill_problem, with_gradients
-from .dense import dense_problem
+from .dense import dense_problem, in_fp8
 from .varlen import offsets, varlen_problem
 
 _SWEPT_BATCHES = (1, 2, 3, 5, 8, 13, 17, 24, 33, 37, 50, 64, 67, 74, 100, 128, 133, 199, 256)
@@ -120,6 +120,12 @@ def dense(
     return Workload(problem, flops=2 * tokens * s_q * heads * 1088, bytes=size, peers=[_FLASH_MLA])
 
 
+def dense_fp8(kernel: ModuleType, **sizes: Any) -> Workload:
+    plain = dense(kernel, **sizes)
+    outputs = plain.problem.arguments["q"][..., :512].nbytes
+    return Workload(in_fp8(kernel, plain.problem), plain.flops, bytes=(plain.bytes + outputs) // 2)
+
+
 def varlen(kernel: ModuleType, heads: int, kv_heads: int, head_dim: int, train: bool, length: int = 8192) -> Workload:
     """Two causal sequences; in training, with the gradients of q, k and v."""
     shapes = ((heads, head_dim), (kv_heads, head_dim), (kv_heads, 128), (heads, 128))
@@ -182,6 +188,7 @@ def cases() -> dict[str, Callable[[ModuleType], Workload]]:
     }
     return {
         **decodes,
+        **{f"{name}-fp8": partial(dense_fp8, **case.keywords) for name, case in decodes.items() if case.func is dense},
         **{f"{name}-invariant": partial(case, batch_invariant=True) for name, case in decodes.items()},
         **{
             f"varlen-{step}-h{heads}-kv{kv_heads}-d{head_dim}": partial(

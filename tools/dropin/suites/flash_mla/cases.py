@@ -206,7 +206,7 @@ class Into:
     def build(self, kernel: ModuleType) -> Problem:
         problem = self.case.build(kernel)
         q = problem.arguments["q"]
-        wider = q.new_full((*q.shape[:-2], q.shape[-2] + self.spare_heads, 512), math.nan)
+        wider = q.new_full((*q.shape[:-2], q.shape[-2] + self.spare_heads, 512), math.nan, dtype=problem.precision)
         problem.arguments["out"] = with_strides(wider[..., : q.shape[-2], :], self.strides)
         problem.scratch, problem.reference_arguments = ["out"], {"out": None}
         return problem

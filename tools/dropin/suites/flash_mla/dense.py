@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
@@ -92,3 +92,33 @@ class Dense:
         unused = (positions >= lengths[request, None, None]) | (positions < leftpad[request, None, None])
         keys.masked_fill_(unused[..., None], math.nan)
         return cache, table
+
+
+def in_fp8(kernel: ModuleType, problem: Problem, as_vllm: bool = True) -> Problem:
+    """A call of bfloat16 dense decode, with `q` and the cache quantised by scales that are not powers of two."""
+    arguments = dict(problem.arguments)
+    for name, descale, factor in (("q", "descale_q", 0.037), ("k_cache", "descale_k", 0.021)):
+        x = arguments[name]
+        # The same strides and the same distance from an aligned address, in elements.
+        codes = x.new_empty(x.untyped_storage().nbytes() // 2, dtype=torch.float8_e4m3fn)
+        arguments[name] = codes.as_strided(x.shape, x.stride(), x.storage_offset()).copy_(x / factor)
+        arguments[descale] = x.new_full((1,), factor, dtype=torch.float32)
+    _, page_size, kv_heads, head_dim = (cache := arguments["k_cache"]).shape
+    is_fast = problem.fast and len(cache) > 0 and page_size % 64 == 0 and head_dim == 576
+    is_fast = is_fast and "cache_leftpad" not in arguments
+    problem = replace(problem, arguments=arguments, fast=is_fast and (cache.is_contiguous() or None))
+    if not as_vllm:
+        return problem
+    del arguments["batch_invariant"]
+    metadata = kernel.get_mla_metadata_dense_fp8(arguments["cache_seqlens"], 1, kv_heads)
+    arguments["tile_scheduler_metadata"], arguments["num_splits"] = metadata
+    return replace(problem, function="flash_mla_with_kvcache_fp8")
+
+
+@dataclass(frozen=True)
+class DenseFp8:
+    case: Dense
+    as_vllm: bool = False
+
+    def build(self, kernel: ModuleType) -> Problem:
+        return in_fp8(kernel, self.case.build(kernel), self.as_vllm)

@@ -111,7 +111,8 @@ def flash_mla_with_kvcache(
         use_legacy: makes a V4.1 cache split, not interleaved, unless `kv_format` says which. It has no other effect.
         kv_format: the name of a quantised `k_cache`'s format. By default its shape decides, and 528 bytes a token
             mean V4.1, or with metadata in tensors V32_NO_ROPE.
-        descale_q, descale_k: float32 [1], the scales of an FP8 `q` and `k_cache` in dense decode.
+        descale_q, descale_k: float32 [1], the scales of an FP8 `q` and `k_cache` in dense decode, as
+            `flash_mla_with_kvcache_fp8` describes.
 
     Returns:
         `(out, lse)`: [b, s_q, h_q, 512] in q's dtype, and float32 [b, h_q, s_q], a natural logarithm.
@@ -143,21 +144,11 @@ def flash_mla_with_kvcache(
             refuse_any(_SPARSE_ONLY, given, "indices")
         if kv_format is not None:
             raise ValueError("got kv_format, which needs indices")
-        if descale_q is not None or descale_k is not None:
-            raise UnsupportedError("got descale_q or descale_k, which need FP8 dense decode")
         decode = DENSE_DECODE
         call = DenseDecode(
-            q,
-            k_cache,
-            block_table,
-            cache_seqlens,
-            softmax_scale,
-            causal,
-            batch_invariant,
-            cache_leftpad,
-            k_rope_cache,
-            out,
-        )
+            q, k_cache, block_table, cache_seqlens, softmax_scale, causal, batch_invariant, cache_leftpad,
+            k_rope_cache, descale_q, descale_k, out,
+        )  # fmt: skip
     elif causal:
         raise ValueError("causal must be False when indices are given, got True")
     elif not (cache_leftpad is descale_q is descale_k is None):
@@ -183,3 +174,34 @@ def flash_mla_with_kvcache(
         call.checked()  # a fault of the call's own is named first
         refuse_reuse(metadata, config)
     return decode(call)
+
+
+def flash_mla_with_kvcache_fp8(
+    q: Tensor,
+    k_cache: Tensor,
+    block_table: Tensor,
+    cache_seqlens: Tensor,
+    head_dim_v: int,
+    tile_scheduler_metadata: Tensor,
+    num_splits: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    descale_q: Tensor | None = None,
+    descale_k: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Dense decode in plain FP8, as vLLM calls it. The other arguments are `flash_mla_with_kvcache`'s.
+
+    Args:
+        q, k_cache: float8_e4m3fn, or its bytes as uint8, in every channel.
+        tile_scheduler_metadata, num_splits: the pair from `get_mla_metadata_dense_fp8`.
+        descale_q, descale_k: float32 [1] or [], by which the codes are multiplied. Both are required.
+
+    Returns:
+        `(out, lse)`, with `out` in bfloat16.
+    """
+    check_tensor_metadata(tile_scheduler_metadata, num_splits)
+    check_value_dim("head_dim_v", head_dim_v)
+    if descale_q is None:
+        raise TypeError("descale_q must be a tensor, got None")
+    options = (softmax_scale, checked_flag("causal", causal), False, None, None, descale_q, descale_k)
+    return DENSE_DECODE(DenseDecode(q, k_cache, block_table, cache_seqlens, *options))

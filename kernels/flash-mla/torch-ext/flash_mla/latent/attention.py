@@ -53,6 +53,7 @@ class DenseAttention(NamedTuple):
     may_split: bool
     leftpad: Operand | None  # int32 [b]
     rope_cache: Operand | None  # the last 64 channels, if `cache` has only 512 of 576
+    descales: tuple[Operand, ...] = ()  # q's and the cache's, if both are uint8 e4m3 codes
 
     @property
     def longest(self) -> int:

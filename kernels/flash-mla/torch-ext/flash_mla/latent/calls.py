@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._runtime import AnyTensor, check_tensor, is_tensor
+from .._runtime import AnyTensor, check_strided, check_tensor, is_tensor
 from ..cache.formats import (
     FORMATS,
     FP8_DTYPES,
@@ -24,6 +24,7 @@ from ..cache.formats import (
 from ..cache.recognition import decoded_formats, recognise
 from ..scale import checked_scale
 
+_E4M3_DTYPES = (torch.float8_e4m3fn, torch.uint8)
 _MAIN_NAMES = ("k_cache", "indices", "topk_length")
 _EXTRA_NAMES = ("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length")
 
@@ -106,11 +107,16 @@ class DenseDecode(NamedTuple):
     batch_invariant: bool
     leftpad: AnyTensor = None
     rope_cache: AnyTensor = None
+    descale_q: AnyTensor = None
+    descale_k: AnyTensor = None
     out: AnyTensor = None
 
     def checked(self) -> "DenseDecode":
-        q, cache, table, lengths, scale, causal, invariant, leftpad, rope_cache, out = self
-        check_tensor("q", q, ("b", "s_q", "h_q", "d"), PLAIN_DTYPES)
+        q, cache, table, lengths, scale, _, _, leftpad, rope_cache, descale_q, descale_k, out = self
+        if descale_q is descale_k is None and getattr(q, "dtype", None) != torch.float8_e4m3fn:
+            check_tensor("q", q, ("b", "s_q", "h_q", "d"), PLAIN_DTYPES)
+        else:
+            q, cache = self._checked_fp8()
         scale = _decode_scale(scale, format_of_keys(q))
         if rope_cache is None:
             check_plain_cache("k_cache", cache, q, "h_kv")
@@ -124,7 +130,20 @@ class DenseDecode(NamedTuple):
         if leftpad is not None:
             check_tensor("cache_leftpad", leftpad, (batch,), (torch.int32,), q.device)
         _check_out(out, q)
-        return DenseDecode(q, cache, table, lengths, scale, causal, invariant, leftpad, rope_cache, out)
+        return self._replace(q=q, cache=cache, scale=scale)
+
+    def _checked_fp8(self) -> tuple[AnyTensor, AnyTensor]:
+        q, cache = self.q, self.cache
+        refuse_any(("k_rope_cache",), (self.rope_cache,), "16-bit keys")
+        check_tensor("q", q, ("b", "s_q", "h_q", "d"), _E4M3_DTYPES)
+        check_tensor("k_cache", cache, ("blocks", "page_size", "h_kv", q.shape[-1]), _E4M3_DTYPES, q.device)
+        for name, descale in (("descale_q", self.descale_q), ("descale_k", self.descale_k)):
+            check_strided(name, descale, (1,) * min(getattr(descale, "ndim", 1), 1), (torch.float32,), q.device)
+        return q.view(torch.uint8), cache.view(torch.uint8)
+
+
+def dtype_of_output(q: AnyTensor) -> torch.dtype:
+    return q.dtype if q.dtype in PLAIN_DTYPES else torch.bfloat16
 
 
 def format_of_keys(q: AnyTensor) -> Format:
@@ -155,7 +174,7 @@ def _check_sink(sink: AnyTensor, q: AnyTensor) -> None:
 
 def _check_out(out: AnyTensor, q: AnyTensor) -> None:
     if out is not None:
-        check_tensor("out", out, (*q.shape[:-1], VALUE_DIM), (q.dtype,), q.device)
+        check_tensor("out", out, (*q.shape[:-1], VALUE_DIM), (dtype_of_output(q),), q.device)
         steps = zip(out.shape, out.stride(), strict=True)
         if any(stride == 0 and size > 1 for size, stride in steps) and out.numel() > 0:
             raise ValueError(f"out must not repeat an element, got strides {out.stride()}")

@@ -63,8 +63,19 @@ def get_mla_decoding_metadata(
     They are for callers that copy a schedule into buffers of their own. Decode needs none, so only the size and the
     device of `seqlens_k`, int32 [b], matter. They are no schedule for FlashMLA's own kernels.
     """
-    check_strided("seqlens_k", seqlens_k, ("b",), (torch.int32,))
-    zeros = seqlens_k.new_zeros(_SCHEDULE_WIDTH + seqlens_k.shape[0] + 1)
+    return _blank_schedule("seqlens_k", seqlens_k)
+
+
+def get_mla_metadata_dense_fp8(
+    cache_seqlens: Tensor, num_q_tokens_per_head_k: int, num_heads_k: int
+) -> tuple[Tensor, Tensor]:
+    """vLLM's name for `get_mla_decoding_metadata`."""
+    return _blank_schedule("cache_seqlens", cache_seqlens)
+
+
+def _blank_schedule(name: str, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    check_strided(name, lengths, ("b",), (torch.int32,))
+    zeros = lengths.new_zeros(_SCHEDULE_WIDTH + lengths.shape[0] + 1)
     return zeros[None, :_SCHEDULE_WIDTH], zeros[_SCHEDULE_WIDTH:]
 
 

@@ -11,7 +11,7 @@ from .._ops import add_op_namespace_prefix, ops
 from .._runtime import AnyTensor, Operand, Operation, Paths, Plan, is_aligned
 from ..cache.formats import VALUE_DIM
 from .attention import DenseAttention, Keys, SparseAttention
-from .calls import DenseDecode, Prefill, SparseDecode, format_of_keys
+from .calls import DenseDecode, Prefill, SparseDecode, dtype_of_output, format_of_keys
 
 _PATHS = Paths(__package__, "hopper", "portable")
 
@@ -21,7 +21,7 @@ def _new_lse(q: AnyTensor) -> AnyTensor:
 
 
 def _new_out(q: AnyTensor) -> AnyTensor:
-    return q.new_empty((*q.shape[:-1], VALUE_DIM))
+    return q.new_empty((*q.shape[:-1], VALUE_DIM), dtype=dtype_of_output(q))
 
 
 def _filled_for(out: Operand | None, q: Operand, may_have_gaps: bool = False) -> Operand:
@@ -64,7 +64,7 @@ def _plan_sparse_decode(plan: Plan, call: SparseDecode) -> tuple[Operand, Operan
 
 
 def _plan_dense_decode(plan: Plan, call: DenseDecode) -> tuple[Operand, Operand]:
-    q, cache, table, lengths, scale, causal, batch_invariant, leftpad, rope_cache, out = call.checked()
+    q, cache, table, lengths, scale, causal, batch_invariant, leftpad, rope_cache, *descales, out = call.checked()
     batch, s_q, heads, head_dim = q.shape
     kv_heads = int(cache.shape[2])
     group, is_reordered = heads // kv_heads, kv_heads > 1 and s_q > 1
@@ -75,7 +75,7 @@ def _plan_dense_decode(plan: Plan, call: DenseDecode) -> tuple[Operand, Operand]
     attention = DenseAttention(
         rows, cache, table, lengths, key_format, scale, causal_tokens, filled, lse, may_split, leftpad, rope_cache
     )
-    _PATHS.build(plan, attention)
+    _PATHS.build(plan, attention._replace(descales=tuple(descales)) if q.dtype == torch.uint8 else attention)
     if not is_reordered:
         return _delivered(plan, filled, out), lse.mT
     return _by_token(plan, filled, kv_heads, out), _by_token(plan, lse, kv_heads, None).mT
@@ -132,7 +132,7 @@ _SPARSE_FIELDS = (
 )
 _DENSE_FIELDS = (
     "Tensor q, Tensor cache, Tensor table, Tensor lengths, float scale, bool causal, bool batch_invariant,"
-    " Tensor? leftpad=None, Tensor? rope_cache=None"
+    " Tensor? leftpad=None, Tensor? rope_cache=None, Tensor? descale_q=None, Tensor? descale_k=None"
 )
 torch.library.define(add_op_namespace_prefix("sparse_prefill"), f"({_PREFILL_FIELDS}) -> (Tensor, Tensor, Tensor)")
 torch.library.define(add_op_namespace_prefix("sparse_decode"), f"({_SPARSE_FIELDS}) -> (Tensor, Tensor)")

@@ -13,6 +13,7 @@ import torch
 from ..._runtime import Device, Operand, Options, Plan, cdiv, is_aligned, unaligned, varying
 from ...cache.formats import VALUE_DIM
 from ..attention import DenseAttention, Keys, SparseAttention
+from .dense_fp8 import plan as dense_fp8
 from .kernel import latent_attention
 from .merge import RUN_CHANNELS, merge_partials
 from .protocol import LOADER_WARPS
@@ -26,6 +27,8 @@ Attention = SparseAttention | DenseAttention
 
 def declines(call: Attention, device: Device) -> str | None:
     if isinstance(call, DenseAttention):
+        if call.descales:
+            return dense_fp8.declines(call)
         return unreachable(call.q, [("k_cache", call.cache)]) or _out_of_step(call.cache, call.rope_cache)
     if call.out_stride is not None and call.out_stride >= 2**34:
         return f"out's tokens lie {call.out_stride} elements apart, and must lie under 2**34"
@@ -80,6 +83,9 @@ def _steps(x: Operand, dim: int) -> int:
 
 def build(plan: Plan, call: Attention) -> None:
     if call.q.numel() == 0:
+        return
+    if isinstance(call, DenseAttention) and call.descales:
+        dense_fp8.build(plan, call)
         return
     batch, tokens, heads, _ = call.q.shape
     queries, workers = batch * tokens, max(plan.device.multiprocessors // cdiv(int(heads), 64), 1)

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from ..._runtime import Strided, address
+from ...cache.fp8 import widen_e4m3
 from .softmax import Outputs, Partials, absorb, begin, merge, store_partial, store_results
 from .tiles import MIN_KEYS_PER_SPLIT
 
@@ -82,17 +83,28 @@ def _owner_of(spare_part: tl.tensor, spares_before: tl.tensor, batch: tl.tensor)
     return low
 
 
+@triton.jit
+def _load(pointers: tl.tensor, mask: tl.tensor, NATIVE_FP8: tl.constexpr) -> tl.tensor:
+    """Bytes are e4m3 codes, which float16 holds exactly."""
+    values = tl.load(pointers, mask, 0)
+    if values.dtype == tl.uint8:
+        values = widen_e4m3(values, NATIVE_FP8).to(tl.float16)
+    return values
+
+
 @triton.jit(do_not_specialize=["spare", "spares_before"])
 def attend_part(
     queries: Rows,
     source: PagedKeys,
     requests: Requests,
     scale: tl.tensor,
+    descales: tl.tuple,
     spare: tl.tensor,
     spares_before: tl.tensor,
     partials: Partials,
     outputs: Outputs,
     FORMAT: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
@@ -113,9 +125,11 @@ def attend_part(
     live = row_ids < rows
     channels, rope_channels = tl.arange(0, 512)[None, :], 512 + tl.arange(0, 64)[None, :]
     query_starts = address(queries.q, (request, kv_head, row_ids[:, None]))
-    query = tl.load(query_starts + channels, live[:, None], 0.0)
+    query = _load(query_starts + channels, live[:, None], NATIVE_FP8)
     if FORMAT.head_dim > 512:
-        query_rope = tl.load(query_starts + rope_channels, live[:, None], 0.0)
+        query_rope = _load(query_starts + rope_channels, live[:, None], NATIVE_FP8)
+    if descales is not None:
+        scale *= tl.load(descales[0]) * tl.load(descales[1])
 
     length = _read_lengths(requests, request)
     if requests.leftpad is not None:
@@ -135,16 +149,18 @@ def attend_part(
         cached = ((page >= 0) & (page < source.pages))[:, None]
         offsets = page.to(tl.int64) * page_stride + (tokens % source.page_size).to(tl.int64) * key_stride
         starts = source.cache.data + kv_head * head_stride + offsets[:, None]
-        keys = tl.load(starts + channels, cached, 0.0)
+        keys = _load(starts + channels, cached, NATIVE_FP8)
         scores = tl.dot(query, tl.trans(keys))
         if source.rope_cache is not None:
             rope_starts = address(source.rope_cache, (page, tokens % source.page_size, kv_head))
             keys_rope = tl.load(rope_starts[:, None] + tl.arange(0, 64)[None, :], cached, 0.0)
             scores = tl.dot(query_rope, tl.trans(keys_rope), scores)
         elif FORMAT.head_dim > 512:
-            scores = tl.dot(query_rope, tl.trans(tl.load(starts + rope_channels, cached, 0.0)), scores)
+            scores = tl.dot(query_rope, tl.trans(_load(starts + rope_channels, cached, NATIVE_FP8)), scores)
         visible = positions[None, :] < row_lengths[:, None]
         state = absorb(state, scores, scale, visible, keys)
+    if descales is not None:
+        state = state[0] * tl.load(descales[1]), state[1], state[2]
 
     request_lines, own_lines = kv_heads.to(tl.int64) * rows, kv_head * rows + row_ids
     if parts == 1:

@@ -104,7 +104,7 @@ def _build_sparse(plan: Plan, call: SparseAttention) -> None:
 def _build_dense(plan: Plan, call: DenseAttention) -> None:
     batch, kv_heads, rows, _ = call.q.shape
     device, cache, table, lse = plan.device, call.cache, call.table, call.lse
-    tiles = choose_tiles(rows, False, device)
+    tiles = choose_tiles(rows, bool(call.descales), device)
     request_tiles, request_lines = kv_heads * cdiv(rows, tiles.heads), kv_heads * rows
     spare = choose_spare_parts(request_tiles * tiles.heads, call.longest, device) if call.may_split else 0
 
@@ -127,11 +127,13 @@ def _build_dense(plan: Plan, call: DenseAttention) -> None:
         ),
         requests=requests,
         scale=call.scale,
+        descales=tuple(map(unaligned, call.descales)) or None,
         spare=spare,
         spares_before=spares_before,
         partials=partials,
         outputs=outputs,
         FORMAT=call.format,
+        NATIVE_FP8=converts_fp8(device),
         BLOCK_ROWS=tiles.heads,
         BLOCK_KEYS=tiles.keys,
     )

@@ -1,0 +1,71 @@
+"""Which worker attends to which keys.
+
+The requests are laid end to end as cells, an empty one for the cost of starting and then one for each block of 64 keys.
+Each worker takes an equal share of consecutive cells, and so leaves at most two partial results: number 2w for the
+request that it joined midway, and 2w + 1 for the one that it began and did not finish.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language import constexpr, tensor
+
+KEYS = constexpr(64)
+LEAST_SHARE = constexpr(3)
+_AT_ONCE = constexpr(512)
+
+
+class Requests(NamedTuple):
+    count: Any
+    lengths: Any
+    longest: Any  # what lengths are clamped to
+    merges: Any  # [min(count, workers), 3]: a request, the worker that began it, how many more follow
+
+
+@gluon.jit
+def length_of(requests: Requests, request: tensor) -> tensor:
+    return gl.minimum(gl.maximum(gl.load(requests.lengths + request, request < requests.count, 0), 0), requests.longest)
+
+
+@gluon.jit
+def cells_of(length: tensor) -> tensor:
+    return (length + (KEYS - 1)) // KEYS + 1
+
+
+@gluon.jit
+def _add(a: tensor, b: tensor) -> tensor:
+    return a + b
+
+
+@gluon.jit
+def _cells_from(requests: Requests, first: tensor) -> tensor:
+    request = first + gl.arange(0, _AT_ONCE, gl.BlockedLayout([4], [32], [4], [0]))
+    return gl.where(request < requests.count, cells_of(length_of(requests, request)), 0)
+
+
+@gluon.jit
+def find_share(requests: Requests) -> gl.tuple:
+    """The share, and the request and its cell at which this worker starts."""
+    total = 0
+    for first in range(0, requests.count, _AT_ONCE):
+        total += gl.sum(_cells_from(requests, first), 0)
+    share = gl.maximum(gl.cdiv(total, gl.num_programs(1)), LEAST_SHARE)
+    start, request, cells_before = gl.program_id(1) * share, 0, 0
+    for first in range(0, requests.count, _AT_ONCE):
+        if request == first:
+            cells = _cells_from(requests, first)
+            passed = gl.associative_scan(cells, 0, _add) <= start - cells_before
+            request += gl.sum(passed.to(gl.int32), 0)
+            cells_before += gl.sum(gl.where(passed, cells, 0), 0)
+    return share, request, start - cells_before
+
+
+@gluon.jit
+def record_followers(requests: Requests, request: tensor, followers: tensor) -> None:
+    """Only a worker's last request can be unfinished, so that one may overwrite the earlier ones."""
+    entry = requests.merges + 3 * gl.where(requests.count > gl.num_programs(1), gl.program_id(1), request)
+    if gl.program_id(0) == 0:
+        gl.store(entry, request)
+        gl.store(entry + 1, gl.program_id(1))
+        gl.store(entry + 2, followers)
