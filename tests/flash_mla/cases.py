@@ -311,7 +311,8 @@ ACCEPTED = {
     "flash_mla_with_kvcache": "q:1 k_cache:0 k_cache:1 k_cache:2 indices:2 block_table:1"
     " extra_k_cache:0 extra_k_cache:1 extra_indices_in_kvcache:2",
     "flash_mla_with_kvcache_fp8": "q:1 q:2 k_cache:0 k_cache:1 block_table:1"
-    " tile_scheduler_metadata:0 tile_scheduler_metadata:1 tile_scheduler_metadata:device num_splits:0 num_splits:device",
+    " tile_scheduler_metadata:0 tile_scheduler_metadata:1 tile_scheduler_metadata:device"
+    " num_splits:0 num_splits:device",
     "flash_attn_varlen_func": "q:0 v:2",
     "flash_attn_varlen_kvpacked_func": "q:0 kv:0 kv:1 kv:2",
     "flash_attn_varlen_qkvpacked_func": "qkv:0 qkv:1 qkv:2 cu_seqlens:0",
