@@ -123,7 +123,7 @@ def dense(
 def dense_fp8(kernel: ModuleType, **sizes: Any) -> Workload:
     plain = dense(kernel, **sizes)
     outputs = plain.problem.arguments["q"][..., :512].nbytes
-    return Workload(in_fp8(kernel, plain.problem), plain.flops, bytes=(plain.bytes + outputs) // 2)
+    return Workload(in_fp8(kernel, plain.problem), plain.flops, bytes=(plain.bytes + outputs) // 2, peers=[])
 
 
 def varlen(kernel: ModuleType, heads: int, kv_heads: int, head_dim: int, train: bool, length: int = 8192) -> Workload:
