@@ -9,9 +9,13 @@ from functools import partial
 
 import torch
 
-from dropin.suites.flash_mla.cases import Append, Decode, Dequantize, Into, Prefill, Quantize, Scope
+from dropin.suites.flash_mla.caches import Append, Dequantize, Quantize
+from dropin.suites.flash_mla.cases import Decode, Into, Prefill, Scope
 from dropin.suites.flash_mla.dense import Dense, DenseFp8
 from dropin.suites.flash_mla.varlen import Varlen
+
+from . import format_cases
+from .format_cases import ragged
 
 BF16, FP16 = torch.bfloat16, torch.float16
 DIMS = (576, 512)
@@ -24,10 +28,6 @@ BATCHES = (1, 2, 3, 5, 8, 13, 17, 24, 33, 37, 50, 64, 66, 67, 74, 100, 128, 132,
 def alternating(values):
     """Each value with one of the two head dimensions in turn."""
     return [(value, DIMS[position % 2]) for position, value in enumerate(values)]
-
-
-def ragged(topk, page_size=64, **options):
-    return Scope(topk, page_size, lengths="ragged", **options)
 
 
 plain = partial(Decode, cache_dtype=BF16)
@@ -112,6 +112,7 @@ PARITY = {
     "append": Append(),
     **{f"dequantize-d{d}": Dequantize(3, 53, d) for d in DIMS},
     **{f"dequantize-unaligned-d{d}": Dequantize(3, 2, d, misalignment=1) for d in DIMS},
+    **format_cases.PARITY,
 }
 
 _SCHEDULES = {
@@ -252,7 +253,7 @@ _PERFORMANCE = {
     },
 }
 
-GPU_PARITY = _SCHEDULES | _DECODES | _VARLEN | _LIMITS | _PERFORMANCE
+GPU_PARITY = _SCHEDULES | _DECODES | _VARLEN | _LIMITS | _PERFORMANCE | format_cases.GPU_PARITY
 
 REPLAYED = [
     "prefill-many-h128-d512",
@@ -270,12 +271,14 @@ REPLAYED = [
     "varlen-many-d192",
     "quantize-d512",
     "dequantize-d576",
+    *format_cases.REPLAYED,
 ]
 
 TRACED = [
     *("prefill-ragged-split", "prefill-dq", "decode-extra-ragged-d512", "decode-float8-cache", "dense-not-causal"),
     *("varlen-qkvpacked-fp16", "quantize-d512", "dequantize-d576", "append", "dense-rope-apart"),
     *("dense-fp8", "dense-into", "decode-into", "prefill-into-base-2"),
+    *format_cases.TRACED,
 ]
 
 PROBED = {
@@ -360,7 +363,6 @@ SPILL_BUDGETS |= dict.fromkeys(("attend_queries", "differentiate_queries", "diff
 SPILL_BUDGETS |= dict.fromkeys(("weigh_token", "scatter_slab", "merge_shares"), (0, 0)) | {"attend_share": (32, 64)}
 
 WIDE_VARLEN = Varlen([(2, 2)], dims=WIDE)
-SLICED_PREFILL = Into(Prefill(2, 16, 576, 2048, in_base_2=True), spare_heads=48)
 ROPE_APART = [Dense([999], leftpad=[9], rope_apart=True), plain(1, 1, 16, 576, Scope(2048), rope_apart=True)]
 
 
@@ -372,17 +374,21 @@ def compiled_calls(kernel, path):
         cases = [Prefill(1, 64, d, topk, dtype=FP16 if d == 512 else BF16) for d, topk in sizes]
         cases += [Decode(1, 1, 64, d, Scope(topk), ragged(64) if d == 512 else None) for d, topk in sizes]
         cases += [Dense([999]), plain(1, 1, 64, 576, Scope(2048), ragged(64)), trained(1, 128, 576, 64), WIDE_VARLEN]
-        cases += [*ROPE_APART, SLICED_PREFILL, *(DenseFp8(Dense([999], s_q)) for s_q in (1, 2))]
+        cases += [*ROPE_APART, *(DenseFp8(Dense([999], s_q)) for s_q in (1, 2))]
+        cases += [Into(Prefill(2, 16, 576, 2048, in_base_2=True), spare_heads=48), *format_cases.COMPILED[path]]
         return [case.build(kernel) for case in cases]
     cases = [
         Prefill(1, 128, 576, 2048),
-        Prefill(2, 16, 512, 64, lengths="ragged", sink=False, dtype=torch.float16),
+        Into(Prefill(2, 16, 512, 64, lengths="ragged", sink=False, dtype=FP16, in_base_2=True), spare_heads=1),
         Decode(1, 2, 128, 576, Scope(2048)),
         Decode(2, 2, 64, 512, Scope(128, 256), ragged(512, 2)),
     ]
     cases += [Dense([999], 2, 64), trained(1, 128, 576, 2048), WIDE_VARLEN]
     cases += [Decode(2, 1, 16, 576, Scope(64, misalignment=1)), Quantize(1, 2, 512), Dequantize(1, 2, 576), Append(1)]
-    cases += [*ROPE_APART, SLICED_PREFILL, DenseFp8(Dense([999]))]
+    cases += [*ROPE_APART, DenseFp8(Dense([999]))]
+    # To save time, only NVIDIA with and without an instruction for FP8, the second short of shared memory, and AMD.
+    if kernel._runtime.device.describe_device(None).arch in ("sm_90", "sm_86", "gfx942"):
+        cases += format_cases.COMPILED[path]
     return [case.build(kernel) for case in cases]
 
 

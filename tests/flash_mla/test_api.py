@@ -11,7 +11,8 @@ from dropin.parity import bits
 from dropin.paths import recording_paths, taking
 from dropin.problem import Problem, judge, make_problem
 from dropin.project import ROOT
-from dropin.suites.flash_mla.cases import Append, Decode, Dequantize, Prefill, Quantize, Scope
+from dropin.suites.flash_mla.caches import Append, Dequantize, Quantize
+from dropin.suites.flash_mla.cases import Decode, Prefill, Scope
 from dropin.suites.flash_mla.dense import Dense
 from dropin.suites.flash_mla.varlen import Varlen
 
@@ -276,7 +277,13 @@ def elsewhere(tensor):
         (Append(2, 512), "slots", lambda s: s[:1], ValueError, r"slots must have shape \[2\], got \[1\]"),
         (Quantize(1, 2, 512), "k", lambda k: k[..., :64], ValueError, "k's last dimension .* got 64"),
         (Quantize(1, 2, 512), "k", lambda k: k[:, :0], ValueError, "k must have at least one token per page"),
-        (Dequantize(1, 1, 576), "k_cache", lambda c: c[..., :576], ValueError, "k_cache must hold .* got 576"),
+        (
+            Dequantize(1, 1, 576),
+            "k_cache",
+            lambda c: c[..., :576],
+            ValueError,
+            r"k_cache must have shape .* got .*576\]",
+        ),
         (Allocate(), "num_blocks", lambda _: -1, ValueError, "num_blocks must be at least 0, got -1"),
         (Allocate(), "page_block_size", lambda _: 4.0, TypeError, "page_block_size must be an integer, got 4.0"),
         (Allocate(), "head_dim", lambda _: 656, ValueError, "head_dim must be 512 or 576, got 656"),

@@ -9,7 +9,8 @@ import torch
 
 from dropin.paths import taking, watching_launches
 from dropin.problem import judge, make_problem, poisoned_allocations
-from dropin.suites.flash_mla.cases import Append, Decode, Dequantize, Prefill, Quantize, Scope
+from dropin.suites.flash_mla.caches import Append, Dequantize, Quantize
+from dropin.suites.flash_mla.cases import Decode, Prefill, Scope
 from dropin.suites.flash_mla.dense import Dense
 
 from ..harness.targets import TARGETS

@@ -1,4 +1,4 @@
-"""The same functions in plain torch, for any device. They check no tensors, and share only the formats' records.
+"""The same functions in plain torch, for any device. They share only the formats' records, and how one is chosen.
 
 The attention functions take one more keyword, `precision`: the dtype of their arithmetic and of all their results.
 """
@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from .cache.formats import FP8_FORMATS, Format, format_for
+from .cache.formats import FORMATS, Format
+from .cache.recognition import decoded_format, extra_format, implied_by_tensor_metadata
+from .cache.reference import append_k_cache, dequantize_k_cache, quantize_k_cache, read_slots  # noqa: F401
 
 # Tokens are taken a few at a time, so that the gathered keys and the scores stay near this many elements.
 _CHUNK_ELEMENTS = 1 << 25
@@ -95,15 +97,22 @@ def flash_mla_with_kvcache(
     _refuse("indices to be None", cache_leftpad=cache_leftpad, descale_q=descale_q, descale_k=descale_k)
     if causal:
         raise ValueError(f"causal must be False when indices are given, got {causal!r}")
+    if kv_format is None and isinstance(tile_scheduler_metadata, Tensor):
+        kv_format = implied_by_tensor_metadata(k_cache)
+    formats = _formats(k_cache, extra_k_cache, q.shape[-1], kv_format, use_legacy)
     given = ((k_cache, indices, topk_length), (extra_k_cache, extra_indices_in_kvcache, extra_topk_length))
     scopes = [
-        (cache, slots.flatten(0, 1), _valid(slots, cache.shape[0] * cache.shape[1], lengths).flatten(0, 1))
-        for cache, slots, lengths in given
+        (
+            partial(read_slots, cache, stored),
+            slots.flatten(0, 1),
+            _valid(slots, cache.shape[:2].numel(), lengths).flatten(0, 1),
+        )
+        for stored, (cache, slots, lengths) in zip(formats, given, strict=True)
         if cache is not None and slots is not None
     ]
 
     def gather(tokens: slice) -> Tensor:
-        keys = [_gather(partial(_read_slots, cache), slots[tokens], valid[tokens]) for cache, slots, valid in scopes]
+        keys = [_gather(read, slots[tokens], valid[tokens]) for read, slots, valid in scopes]
         return torch.cat(keys, dim=1)
 
     valid = torch.cat([valid for _, _, valid in scopes], dim=1)
@@ -151,39 +160,6 @@ def flash_attn_varlen_kvpacked_func(
     return flash_attn_varlen_func(q, k, v, cu_seqlens_qo, cu_seqlens_kv, max_seqlen_qo, max_seqlen_kv, *args, **kwargs)
 
 
-def quantize_k_cache(k: Tensor) -> Tensor:
-    blocks, page_size, _, head_dim = k.shape
-    token_bytes = format_for("k's last dimension", head_dim, is_fp8=True).token_bytes
-    cache = k.new_zeros((blocks, page_size, 1, token_bytes), dtype=torch.uint8)
-    append_k_cache(cache, k.flatten(0, 1), torch.arange(blocks * page_size, device=k.device))
-    return cache
-
-
-def append_k_cache(k_cache: Tensor, k: Tensor, slots: Tensor) -> None:
-    page_size, key_format = k_cache.shape[1], _format_of(k_cache)
-    inside = (slots >= 0) & (slots < len(k_cache) * page_size)
-    keys, slots = k[inside, 0], slots[inside].long()
-    groups = keys[:, :-64].float().unflatten(1, (-1, key_format.group))
-    # frexp is exact where a GPU's log2, and its division by a constant, are not.
-    mantissas, exponents = torch.frexp(groups.abs().amax(dim=2))
-    exponents = torch.where(mantissas == 0, -13, exponents - 9 + (mantissas > 448 / 512).int()).clamp(min=-13)
-    scale_bytes = (exponents + 127).to(torch.uint8)
-    scales = _powers_of_two(scale_bytes)
-    fields = (
-        (groups / scales[:, :, None]).flatten(1).to(torch.float8_e4m3fn),
-        torch.nn.functional.pad(scale_bytes, (0, 1)) if key_format.scales_apart else scales,
-        keys[:, -64:].contiguous(),
-    )
-    for place, field in zip(_fields(k_cache), fields, strict=True):
-        place[slots // page_size, slots % page_size] = field.view(torch.uint8)
-
-
-def dequantize_k_cache(k_cache: Tensor) -> Tensor:
-    blocks, page_size = k_cache.shape[:2]
-    keys = _read_slots(k_cache, torch.arange(blocks * page_size, device=k_cache.device))
-    return keys.view(blocks, page_size, 1, keys.shape[1])
-
-
 def _written(result: Tensor, out: Tensor | None) -> Tensor:
     return result if out is None else out.copy_(result)
 
@@ -194,34 +170,14 @@ def _refuse(needed: str, **arguments: object) -> None:
             raise ValueError(f"got {name}, which needs {needed}")
 
 
-def _format_of(cache: Tensor) -> Format:
-    return {each.token_bytes: each for each in FP8_FORMATS}[cache.shape[3]]
-
-
-def _fields(cache: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Byte views [blocks, page_size, bytes] of the codes, the scales and the RoPE values."""
-    records, key_format = cache.view(torch.uint8)[:, :, 0], _format_of(cache)
-    scales = records[..., key_format.codes : key_format.rope_start]
-    if key_format.scales_apart:
-        page_size, widths = records.shape[1], (key_format.record_bytes, key_format.scale_bytes)
-        parts = records.flatten(1).split([page_size * width for width in widths], dim=1)
-        records, scales = (part.unflatten(1, (page_size, width)) for part, width in zip(parts, widths, strict=True))
-    return records[..., : key_format.codes], scales, records[..., key_format.rope_start :]
-
-
-def _powers_of_two(e8m0: Tensor) -> Tensor:
-    table = [2.0 ** (byte - 127) for byte in range(255)] + [math.nan]
-    return torch.tensor(table, dtype=torch.float32, device=e8m0.device)[e8m0.long()]
-
-
-def _read_slots(cache: Tensor, slots: Tensor) -> Tensor:
-    page_size = cache.shape[1]
+def _formats(
+    cache: Tensor, extra_cache: Tensor | None, head_dim: int, kv_format: str | None, use_legacy: bool
+) -> tuple[Format | None, Format | None]:
     if cache.element_size() > 1:
-        return cache[slots // page_size, slots % page_size, 0]
-    codes, scales, rope = (field[slots // page_size, slots % page_size] for field in _fields(cache))
-    scales = _powers_of_two(scales[:, :-1]) if _format_of(cache).scales_apart else scales.view(torch.float32)
-    groups = codes.view(torch.float8_e4m3fn).float().unflatten(1, (scales.shape[1], -1))
-    return torch.cat([(groups * scales[:, :, None]).flatten(1).bfloat16(), rope.view(torch.bfloat16)], dim=1)
+        _refuse("a quantised k_cache", kv_format=kv_format)
+        return None, None
+    main = decoded_format(cache, kv_format, head_dim, use_legacy)
+    return FORMATS[main], None if extra_cache is None else FORMATS[extra_format(extra_cache, main)]
 
 
 def _valid(indices: Tensor, capacity: int, lengths: Tensor | None) -> Tensor:

@@ -17,6 +17,15 @@ from .dense import dense_problem, in_fp8
 from .varlen import offsets, varlen_problem
 
 _SWEPT_BATCHES = (1, 2, 3, 5, 8, 13, 17, 24, 33, 37, 50, 64, 67, 74, 100, 128, 133, 199, 256)
+_COMPARED_FORMATS = (
+    "V4",
+    "V41_INTERLEAVED",
+    "V41_SPLIT",
+    "V41_FP4_INTERLEAVED",
+    "V41_FP4_SPLIT",
+    "V32_NO_ROPE",
+    "NVFP4",
+)
 
 
 def _bind_flash_mla(peer: ModuleType, problem: Problem) -> Call:
@@ -151,30 +160,50 @@ def decode(
     context: int = 16384,
     is_fp8: bool = True,
     batch_invariant: bool = False,
+    formats: tuple[str, str] | None = None,
 ) -> Workload:
+    """`formats` are those of the main and the extra cache, which the kernel's own writer then fills."""
     s_q = 2
     q, sink = _randn(batch, s_q, heads, head_dim).clamp(-1, 1), torch.randn(heads) + math.log(topk + extra_topk)
     starts = torch.arange(batch, dtype=torch.int32)[:, None, None] * context
 
-    def scope(count: int, page_size: int) -> tuple[Tensor, Tensor]:
+    def scope(count: int, page_size: int, number: int) -> tuple[Tensor, Tensor]:
         indices = _distinct(batch * s_q, context, count).view(batch, s_q, count) + starts
-        if not is_fp8:
-            return _randn(batch * context // page_size, page_size, 1, head_dim).div_(10), indices
-        return _fp8_cache(batch * context, head_dim, page_size, arbitrary_scales), indices
+        if is_fp8 and formats is None:
+            return _fp8_cache(batch * context, head_dim, page_size, arbitrary_scales), indices
+        keys = _randn(batch * context // page_size, page_size, 1, head_dim).div_(10)
+        return keys if formats is None else kernel.quantize_k_cache(keys, kv_format=formats[number]), indices
 
-    cache, indices = scope(topk, 256 if extra_topk else 64)
-    extra_cache, extra_indices = scope(extra_topk, 64) if extra_topk else (None, None)
+    cache, indices = scope(topk, 256 if extra_topk else 64, 0)
+    extra_cache, extra_indices = scope(extra_topk, 64, 1) if extra_topk else (None, None)
     problem = decode_problem(
         kernel, q=q, k_cache=cache, indices=indices, attn_sink=sink,
         extra_k_cache=extra_cache, extra_indices_in_kvcache=extra_indices, batch_invariant=batch_invariant,
     )  # fmt: skip
-    slots_read = sum(slots.unique().numel() for slots in (indices, extra_indices) if slots is not None)
+    if formats is not None:
+        problem.arguments["kv_format"] = formats[0]
+    read = indices.unique().numel() * cache[0, 0].nbytes
+    if extra_cache is not None and extra_indices is not None:
+        read += extra_indices.unique().numel() * extra_cache[0, 0].nbytes
     return Workload(
         problem,
         flops=2 * batch * s_q * (topk + extra_topk) * heads * (head_dim + 512),
-        bytes=slots_read * cache[0, 0].nbytes + 2 * batch * s_q * heads * (head_dim + 512),
-        peers=_peers(heads) if is_fp8 else [],
+        bytes=read + 2 * batch * s_q * heads * (head_dim + 512),
+        peers=_peers(heads) if is_fp8 and formats is None else [],
     )
+
+
+def _format_cases() -> dict[str, Callable[[ModuleType], Workload]]:
+    """Every newer format beside V4. FP4 lies in the extra cache, if there is one, as V4.1 has it."""
+    cases: dict[str, Callable[[ModuleType], Workload]] = {}
+    for batch, heads, topk, extra_topk in ((128, 128, 2048, 0), (128, 64, 128, 512), (64, 128, 128, 1024)):
+        shape = f"b{batch}-h{heads}-k{topk}" + (f"+{extra_topk}" if extra_topk else "")
+        for name in _COMPARED_FORMATS:
+            cases[f"format-{shape}-{name.lower().replace('_', '-')}"] = partial(
+                decode, batch=batch, heads=heads, head_dim=576 if name == "NVFP4" else 512, topk=topk,
+                extra_topk=extra_topk, formats=(name.replace("_FP4", "") if extra_topk else name, name),
+            )  # fmt: skip
+    return cases
 
 
 def cases() -> dict[str, Callable[[ModuleType], Workload]]:
@@ -207,4 +236,5 @@ def cases() -> dict[str, Callable[[ModuleType], Workload]]:
         "sparse-b128-h128-d576-k2048-bf16": partial(v32, batch=128, is_fp8=False),
         "sparse-b128-h16-d576-k2048": partial(v32, batch=128, heads=16),
         **{f"sparse-b{batch}-h128-d576-k2048": partial(v32, batch=batch) for batch in _SWEPT_BATCHES},
+        **_format_cases(),
     }

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...parity import Tolerance
 from ...problem import OUTPUT_GRADIENT, Case, Problem
+from .formats import make_named_cache
 from .inputs import Lengths, Scales, make_cache, make_indices, make_kv, make_lengths, make_sink, sliced_from_larger
 
 Scores = Literal["plain", "sharp", "rising"]
@@ -136,6 +137,7 @@ class Scope:
     tokens: int = 1500
     lengths: Lengths = None
     misalignment: int = 0  # bytes added to the cache's address and to its block stride
+    kv_format: str | None = None  # by default V32 or V4
 
 
 @dataclass(frozen=True)
@@ -161,11 +163,11 @@ class Decode:
         dtype = torch.bfloat16 if self.cache_dtype.itemsize == 1 else self.cache_dtype
         q = torch.randn(self.batch, self.s_q, self.heads, self.head_dim, dtype=dtype).clamp_(-1, 1)
         shape_scores(q, self.scores, self.scale or self.head_dim**-0.5)
-        arguments = dict(zip(("k_cache", "indices", "topk_length"), self._scope(self.main), strict=True))
+        arguments = dict(zip(("k_cache", "indices", "topk_length"), self._scope(kernel, self.main), strict=True))
         scopes = [self.main]
         if self.extra is not None:
             names = ("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length")
-            arguments |= zip(names, self._scope(self.extra), strict=True)
+            arguments |= zip(names, self._scope(kernel, self.extra), strict=True)
             scopes.append(self.extra)
         aligned = self.strides != "unaligned" and not any(scope.misalignment for scope in scopes)
         if self.rope_apart:
@@ -178,16 +180,21 @@ class Decode:
             softmax_scale=self.scale,
             attn_sink=make_sink(self.heads, sum(scope.topk for scope in scopes)) if self.sink else None,
             batch_invariant=self.batch_invariant,
+            kv_format=self.main.kv_format,
             **arguments,
         )
 
-    def _scope(self, scope: Scope) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _scope(self, kernel: ModuleType, scope: Scope) -> tuple[Tensor, Tensor, Tensor | None]:
         blocks, rising = -(-scope.tokens // scope.page_size), self.scores == "rising"
         lengths = make_lengths(scope.lengths, self.batch, scope.topk)
         shape = (self.batch, self.s_q, scope.topk)
         indices, used = make_indices(shape, blocks * scope.page_size, lengths, self.invalid, rising)
         pages = (blocks, scope.page_size)
-        if self.cache_dtype.itemsize == 1:
+        if scope.kv_format is not None:
+            cache = make_named_cache(
+                kernel, scope.kv_format, used.view(pages), self.scales, self.unit, scope.misalignment
+            )
+        elif self.cache_dtype.itemsize == 1:
             cache = make_cache(used.view(pages), self.head_dim, self.scales, self.unit, rising, scope.misalignment)
         else:
             keys = make_kv(used, self.head_dim, self.cache_dtype, rising)
@@ -210,46 +217,3 @@ class Into:
         problem.arguments["out"] = with_strides(wider[..., : q.shape[-2], :], self.strides)
         problem.scratch, problem.reference_arguments = ["out"], {"out": None}
         return problem
-
-
-@dataclass(frozen=True)
-class Quantize:
-    blocks: int
-    page_size: int
-    head_dim: int
-    strides: Strides = "contiguous"
-
-    def build(self, kernel: ModuleType) -> Problem:
-        k = torch.randn(self.blocks, self.page_size, 1, self.head_dim // 64, 64)
-        k = (k * 10 ** (torch.rand(*k.shape[:-1], 1) * 8 - 5)).flatten(3).bfloat16()
-        return Problem("quantize_k_cache", {"k": with_strides(k, self.strides)}, {"cache": None}, pathless=True)
-
-
-@dataclass(frozen=True)
-class Dequantize:
-    blocks: int
-    page_size: int
-    head_dim: int
-    misalignment: int = 0
-
-    def build(self, kernel: ModuleType) -> Problem:
-        used = torch.rand(self.blocks, self.page_size) < 0.9
-        cache = make_cache(used, self.head_dim, "mixed", 1.0, False, self.misalignment)
-        return Problem("dequantize_k_cache", {"k_cache": cache}, {"k": None}, pathless=True)
-
-
-@dataclass(frozen=True)
-class Append:
-    tokens: int = 3
-    head_dim: int = 576
-    blocks: int | None = None  # by default one for each token
-    page_size: int = 4
-
-    def build(self, kernel: ModuleType) -> Problem:
-        blocks = self.tokens if self.blocks is None else self.blocks
-        arguments = {
-            "k_cache": kernel.allocate_k_cache(blocks, self.page_size, self.head_dim),
-            "k": torch.randn(self.tokens, 1, self.head_dim, dtype=torch.bfloat16),
-            "slots": torch.randperm(blocks * self.page_size)[: self.tokens],
-        }
-        return Problem("append_k_cache", arguments, {"k_cache": None}, pathless=True, updated=["k_cache"])

@@ -1,7 +1,8 @@
 """The rows of `dropin check`."""
 
 from ...problem import Case
-from .cases import Append, Decode, Dequantize, Prefill, Quantize, Scope
+from .caches import Append, Dequantize, Quantize
+from .cases import Decode, Prefill, Scope
 from .dense import Dense
 from .varlen import Varlen
 
@@ -21,6 +22,9 @@ def cases(on_gpu: bool) -> dict[str, Case]:
         ),
         f"decode-b{batch}-h128-d576-k{topk}": Decode(batch, 2, 128, 576, Scope(topk, tokens=tokens)),
         f"decode-b{batch}-h64-d512-k128+{extra.topk}": Decode(batch, 2, 64, 512, Scope(128, 256, tokens), extra),
+        f"decode-b{batch}-h64-v41-k128+fp4-{topk}": Decode(
+            batch, 1, 64, 512, Scope(128, kv_format="V41_INTERLEAVED"), Scope(topk, kv_format="V41_FP4_INTERLEAVED")
+        ),
         f"dense-b{batch}-h16-q2": Dense(lengths, s_q=2),
         f"varlen-s{sequence}-h{heads}-d192": Varlen([(sequence, sequence), (30, 70)], heads, dims=(192, 128)),
         f"quantize-{tokens}-d576": Quantize(blocks, 64, 576),

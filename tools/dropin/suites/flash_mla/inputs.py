@@ -12,7 +12,7 @@ Lengths = Literal["ragged", "short", "skewed", "zero"] | None
 Scales = Literal["powers", "arbitrary", "mixed"]
 
 # Larger caches repeat pages of a pool this size, in random order, which spares time and memory.
-_POOL_TOKENS = 16384
+POOL_TOKENS = 16384
 # No valid index names a multiple of this, so that slot 0 and others all through the cache always hold NaN.
 _POISON_PERIOD = 7
 
@@ -81,9 +81,9 @@ def make_keys(count: int, head_dim: int, rising: bool) -> Tensor:
 
 
 def make_kv(used: Tensor, head_dim: int, dtype: torch.dtype, rising: bool) -> Tensor:
-    kv = make_keys(min(len(used), _POOL_TOKENS), head_dim, rising).to(dtype)
-    if len(used) > _POOL_TOKENS:
-        kv = kv.index_select(0, torch.randint(_POOL_TOKENS, used.shape))
+    kv = make_keys(min(len(used), POOL_TOKENS), head_dim, rising).to(dtype)
+    if len(used) > POOL_TOKENS:
+        kv = kv.index_select(0, torch.randint(POOL_TOKENS, used.shape))
     return kv.masked_fill_(~used[:, None], math.nan).unsqueeze(1)
 
 
@@ -93,7 +93,7 @@ def make_cache(used: Tensor, head_dim: int, scales: Scales, unit: float, rising:
     Every other byte is 0xFF, which is NaN as e4m3, e8m0, bfloat16 and float32 alike.
     """
     blocks, page_size = used.shape
-    pool_blocks = min(blocks, _POOL_TOKENS // page_size)
+    pool_blocks = min(blocks, POOL_TOKENS // page_size)
     keys = make_keys(pool_blocks * page_size, head_dim, rising).view(pool_blocks, page_size, head_dim)
     token_bytes = 656 if head_dim == 576 else 584
     stride = (page_size + 1) * 656 if head_dim == 576 else -(-page_size * 584 // 576) * 576

@@ -1,1 +1,1 @@
-"""The paged FP8 caches: their formats, and making, filling and reading them."""
+"""The paged FP8 and FP4 caches: their formats, and making, filling and reading them."""

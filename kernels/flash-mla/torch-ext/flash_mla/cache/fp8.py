@@ -39,6 +39,13 @@ def narrow_to_e4m3(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def saturate_to_e4m3(values: tl.tensor) -> tl.tensor:
+    """Any float32 to uint8 codes. An infinity becomes NaN."""
+    finite = (values.to(tl.int32, bitcast=True) & 0x7FFFFFFF) < 0x7F800000
+    return tl.where(finite, narrow_to_e4m3(tl.minimum(tl.maximum(values, -448.0), 448.0)), 0x7F).to(tl.uint8)
+
+
+@triton.jit
 def widen_e8m0(exponents: tl.tensor) -> tl.tensor:
     """2 ** (exponent - 127) in float32; 255 is NaN."""
     exponents = exponents.to(tl.int32)

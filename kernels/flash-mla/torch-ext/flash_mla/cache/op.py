@@ -7,23 +7,27 @@ from torch import Tensor
 
 from .._ops import add_op_namespace_prefix, ops
 from .._runtime import AnyTensor, Operand, Operation, Paths, Plan, check_tensor
-from .formats import Format, check_page_size, checked_bytes, format_for, format_of, new_layout
+from .formats import FORMATS, Format, check_page_size, checked_bytes, new_layout, plain_format
+from .recognition import new_format, stored_format
 
 _PATHS = Paths(__package__, "portable")
 
 
 class Quantize(NamedTuple):
     k: AnyTensor
+    kv_format: str | None = None
 
 
 class Append(NamedTuple):
     cache: AnyTensor
     k: AnyTensor
     slots: AnyTensor
+    kv_format: str | None = None
 
 
 class Dequantize(NamedTuple):
     cache: AnyTensor
+    kv_format: str | None = None
 
 
 class Write(NamedTuple):
@@ -45,7 +49,7 @@ class Read(NamedTuple):
 
 def _check_quantize(call: Quantize) -> Format:
     check_tensor("k", call.k, ("blocks", "page_size", 1, "d"), (torch.bfloat16,))
-    key_format = format_for("k's last dimension", call.k.shape[3], is_fp8=True)
+    key_format = FORMATS[new_format("k's last dimension", call.k.shape[3], call.kv_format)]
     check_page_size("k", call.k)
     return key_format
 
@@ -60,13 +64,14 @@ def _plan_quantize(plan: Plan, call: Quantize) -> Operand:
 
 def _trace_quantize(call: Quantize) -> Tensor:
     _check_quantize(call)
-    return ops.quantize_k_cache.default(call.k)
+    return ops.quantize_k_cache.default(*call)
 
 
 def _checked_append(call: Append) -> tuple[AnyTensor, Format]:
     k = call.k
     check_tensor("k", k, ("tokens", 1, "d"), (torch.bfloat16,))
-    key_format = format_for("k's last dimension", k.shape[2], is_fp8=True)
+    head_dim = plain_format("k's last dimension", k.shape[2]).head_dim
+    key_format = FORMATS[stored_format(call.cache, call.kv_format, head_dim)]
     check_tensor("slots", call.slots, (k.shape[0],), (torch.int32, torch.int64), k.device)
     return checked_bytes("k_cache", call.cache, key_format, k.device), key_format
 
@@ -76,11 +81,11 @@ def _plan_append(plan: Plan, call: Append) -> None:
 
 
 def _trace_append(call: Append) -> None:
-    ops.append_k_cache.default(_checked_append(call)[0], call.k, call.slots)
+    ops.append_k_cache.default(_checked_append(call)[0], call.k, call.slots, call.kv_format)
 
 
 def _checked_dequantize(call: Dequantize) -> tuple[AnyTensor, Format]:
-    key_format = format_of("k_cache", call.cache)
+    key_format = FORMATS[stored_format(call.cache, call.kv_format)]
     return checked_bytes("k_cache", call.cache, key_format, call.cache.device), key_format
 
 
@@ -96,43 +101,46 @@ def _plan_dequantize(plan: Plan, call: Dequantize) -> Operand:
 
 
 def _trace_dequantize(call: Dequantize) -> Tensor:
-    return ops.dequantize_k_cache.default(_checked_dequantize(call)[0])
+    return ops.dequantize_k_cache.default(_checked_dequantize(call)[0], call.kv_format)
 
 
 QUANTIZE = Operation(Quantize, _plan_quantize, _trace_quantize, growing=Quantize._fields)
 APPEND = Operation(Append, _plan_append, _trace_append, growing=Append._fields)
 DEQUANTIZE = Operation(Dequantize, _plan_dequantize, _trace_dequantize, growing=Dequantize._fields)
 
-torch.library.define(add_op_namespace_prefix("quantize_k_cache"), "(Tensor k) -> Tensor")
-torch.library.define(add_op_namespace_prefix("append_k_cache"), "(Tensor(a!) cache, Tensor k, Tensor slots) -> ()")
-torch.library.define(add_op_namespace_prefix("dequantize_k_cache"), "(Tensor cache) -> Tensor")
+torch.library.define(add_op_namespace_prefix("quantize_k_cache"), "(Tensor k, str? kv_format=None) -> Tensor")
+torch.library.define(
+    add_op_namespace_prefix("append_k_cache"), "(Tensor(a!) cache, Tensor k, Tensor slots, str? kv_format=None) -> ()"
+)
+torch.library.define(add_op_namespace_prefix("dequantize_k_cache"), "(Tensor cache, str? kv_format=None) -> Tensor")
 
 
 @torch.library.impl(add_op_namespace_prefix("quantize_k_cache"), "default")
-def _quantize(k: Tensor) -> Tensor:
-    return QUANTIZE.run(Quantize(k))
+def _quantize(k: Tensor, kv_format: str | None = None) -> Tensor:
+    return QUANTIZE.run(Quantize(k, kv_format))
 
 
 @torch.library.register_fake(add_op_namespace_prefix("quantize_k_cache"))
-def _fake_quantize(k: Tensor) -> Tensor:
-    return k.new_empty_strided(*new_layout(_check_quantize(Quantize(k)), k.shape[0], k.shape[1]), dtype=torch.uint8)
+def _fake_quantize(k: Tensor, kv_format: str | None = None) -> Tensor:
+    key_format = _check_quantize(Quantize(k, kv_format))
+    return k.new_empty_strided(*new_layout(key_format, k.shape[0], k.shape[1]), dtype=torch.uint8)
 
 
 @torch.library.impl(add_op_namespace_prefix("append_k_cache"), "default")
-def _append(cache: Tensor, k: Tensor, slots: Tensor) -> None:
-    APPEND.run(Append(cache, k, slots))
+def _append(cache: Tensor, k: Tensor, slots: Tensor, kv_format: str | None = None) -> None:
+    APPEND.run(Append(cache, k, slots, kv_format))
 
 
 @torch.library.register_fake(add_op_namespace_prefix("append_k_cache"))
-def _fake_append(cache: Tensor, k: Tensor, slots: Tensor) -> None:
+def _fake_append(*_: object) -> None:
     return None
 
 
 @torch.library.impl(add_op_namespace_prefix("dequantize_k_cache"), "default")
-def _dequantize(cache: Tensor) -> Tensor:
-    return DEQUANTIZE.run(Dequantize(cache))
+def _dequantize(cache: Tensor, kv_format: str | None = None) -> Tensor:
+    return DEQUANTIZE.run(Dequantize(cache, kv_format))
 
 
 @torch.library.register_fake(add_op_namespace_prefix("dequantize_k_cache"))
-def _fake_dequantize(cache: Tensor) -> Tensor:
-    return _new_keys(cache, format_of("k_cache", cache))
+def _fake_dequantize(cache: Tensor, kv_format: str | None = None) -> Tensor:
+    return _new_keys(cache, FORMATS[stored_format(cache, kv_format)])

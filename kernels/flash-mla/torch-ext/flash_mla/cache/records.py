@@ -1,5 +1,5 @@
 # mypy: disable-error-code="annotation-unchecked, assignment, misc"
-"""Reading and writing one tile of keys in an FP8 cache, whose `formats.Format` is FORMAT.
+"""Reading and writing one tile of keys in a quantised cache, whose `formats.Format` is FORMAT.
 
 Throughout, `pages` points at each token's block, `rows` is its row there, and `valid` masks it.
 """
@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 
 from .._runtime import Operand, is_aligned, varying
-from .fp8 import quantize_groups, widen_e4m3, widen_e8m0
+from .fp4 import quantize_to_e2m1, widen_e2m1
+from .fp8 import quantize_groups, saturate_to_e4m3, widen_e4m3, widen_e8m0
 
 
 class Pages(NamedTuple):
@@ -40,8 +41,21 @@ def locate(cache: Pages, slots: tl.tensor, valid: tl.tensor) -> tuple[tl.tensor,
 
 
 @triton.jit
-def _scales_apart(pages: tl.tensor, rows: tl.tensor, page_size: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    return pages + page_size.to(tl.int64) * FORMAT.record_bytes + rows * FORMAT.scale_bytes
+def _scale_starts(pages: tl.tensor, rows: tl.tensor, page_size: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    if FORMAT.scales_apart:
+        starts = pages + page_size.to(tl.int64) * FORMAT.record_bytes + rows * FORMAT.scale_bytes
+    else:
+        starts = pages + rows * FORMAT.record_bytes + FORMAT.scales_start
+    return starts
+
+
+@triton.jit
+def _scale_bytes(starts: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """Pointers [tokens, groups] to scales of one byte."""
+    places = tl.arange(0, FORMAT.scale_bytes)[None, :]
+    if FORMAT.scales_transposed:
+        places = places % 4 * 8 + places // 4
+    return starts[:, None] + places
 
 
 @triton.jit
@@ -84,19 +98,32 @@ def load_keys(
     ALIGNED: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """bfloat16 channels 0-511, and the 64 RoPE channels, which may be the last of those. Zero where invalid."""
+    """bfloat16 channels 0-511, and the 64 channels that have no scale, which may be the last of those.
+
+    Zero where invalid, or where the format has no such channels.
+    """
     GROUPS: tl.constexpr = 512 // FORMAT.group
-    channels, group_ids = tl.arange(0, 512)[None, :], tl.arange(0, GROUPS)[None, :]
+    columns, group_ids = tl.arange(0, 64 * FORMAT.code_bits)[None, :], tl.arange(0, GROUPS)[None, :]
     records = pages + rows * FORMAT.record_bytes
-    is_code = valid[:, None] & (channels < FORMAT.codes) if FORMAT.codes < 512 else valid[:, None]
-    codes = tl.load(records[:, None] + channels, is_code, 0)
-    if FORMAT.scales_apart:
-        scale_starts = _scales_apart(pages, rows, page_size, FORMAT)
-        scales = widen_e8m0(tl.load(scale_starts[:, None] + group_ids, valid[:, None], 0))
+    is_code = valid[:, None] & (columns < FORMAT.codes) if FORMAT.codes < 512 else valid[:, None]
+    codes = tl.load(records[:, None] + columns, is_code, 0)
+    scale_starts = _scale_starts(pages, rows, page_size, FORMAT)
+    if FORMAT.scale_type == "float32":
+        scales = _load_words(scale_starts, valid, GROUPS, tl.float32, ALIGNED)
     else:
-        scales = _load_words(records + FORMAT.codes, valid, GROUPS, tl.float32, ALIGNED)
-    rope = _load_words(records + FORMAT.rope_start, valid, 64, tl.bfloat16, ALIGNED)
-    groups = widen_e4m3(tl.reshape(codes, (rows.shape[0], GROUPS, FORMAT.group)), NATIVE_FP8)
+        scales = tl.load(_scale_bytes(scale_starts, FORMAT), valid[:, None], 0)
+        scales = widen_e8m0(scales) if FORMAT.scale_type == "e8m0" else widen_e4m3(scales, NATIVE_FP8)
+    if FORMAT.rope_bits == 16:
+        rope = _load_words(records + FORMAT.rope_start, valid, 64, tl.bfloat16, ALIGNED)
+    elif FORMAT.rope_bits == 8:
+        rope = tl.load(records[:, None] + FORMAT.rope_start + tl.arange(0, 64)[None, :], valid[:, None], 0)
+        rope = widen_e4m3(rope, NATIVE_FP8).to(tl.bfloat16)
+    else:
+        rope = tl.zeros((rows.shape[0], 64), tl.bfloat16)
+    if FORMAT.code_bits == 4:
+        groups = tl.reshape(widen_e2m1(codes), (rows.shape[0], GROUPS, FORMAT.group))
+    else:
+        groups = widen_e4m3(tl.reshape(codes, (rows.shape[0], GROUPS, FORMAT.group)), NATIVE_FP8)
     groups = (groups * scales[:, :, None]).to(tl.bfloat16)
     if FORMAT.codes < 512:
         groups = tl.where(group_ids[:, :, None] < FORMAT.codes // FORMAT.group, groups, rope[:, None, :])
@@ -118,15 +145,23 @@ def store_keys(
     channels = tl.arange(0, 512)[None, :]
     is_code = valid[:, None] & (channels < FORMAT.codes)
     values = tl.load(keys[:, None] + channels, is_code, 0.0).to(tl.float32)
-    codes, exponents = quantize_groups(tl.reshape(values, (rows.shape[0], GROUPS, FORMAT.group)))
-    rope = tl.load(keys[:, None] + FORMAT.codes + tl.arange(0, 64)[None, :], valid[:, None])
+    groups = tl.reshape(values, (rows.shape[0], GROUPS, FORMAT.group))
+    codes, scales = quantize_to_e2m1(groups) if FORMAT.code_bits == 4 else quantize_groups(groups)
+    if FORMAT.rope_bits > 0:
+        rope = tl.load(keys[:, None] + FORMAT.codes + tl.arange(0, 64)[None, :], valid[:, None])
     records = pages + rows * FORMAT.record_bytes
-    if FORMAT.scales_apart:
-        group_ids = tl.arange(0, GROUPS)[None, :]
-        scale_starts = _scales_apart(pages, rows, page_size, FORMAT)
-        scale_bytes = tl.where(group_ids < FORMAT.codes // FORMAT.group, exponents, 0).to(tl.uint8)
-        tl.store(scale_starts[:, None] + group_ids, scale_bytes, valid[:, None])
+    scale_starts = _scale_starts(pages, rows, page_size, FORMAT)
+    if FORMAT.scale_type == "float32":
+        _store_words(scale_starts, widen_e8m0(scales), valid, ALIGNED)
     else:
-        _store_words(records + FORMAT.codes, widen_e8m0(exponents), valid, ALIGNED)
-    _store_words(records + FORMAT.rope_start, rope, valid, ALIGNED)
-    tl.store(records[:, None] + channels, tl.reshape(codes, (rows.shape[0], 512)), is_code)
+        scales = tl.where(tl.arange(0, GROUPS)[None, :] < FORMAT.codes // FORMAT.group, scales, 0).to(tl.uint8)
+        tl.store(_scale_bytes(scale_starts, FORMAT), scales, valid[:, None])
+    if FORMAT.rope_bits == 16:
+        _store_words(records + FORMAT.rope_start, rope, valid, ALIGNED)
+    elif FORMAT.rope_bits == 8:
+        rope_bytes = records[:, None] + FORMAT.rope_start + tl.arange(0, 64)[None, :]
+        tl.store(rope_bytes, saturate_to_e4m3(rope.to(tl.float32)), valid[:, None])
+    if FORMAT.code_bits == 4:
+        tl.store(records[:, None] + tl.arange(0, 256)[None, :], codes, valid[:, None])
+    else:
+        tl.store(records[:, None] + channels, tl.reshape(codes, (rows.shape[0], 512)), is_code)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from .._runtime import UnsupportedError, checked_flag
 from ..cache.formats import FP8_DTYPES
+from ..cache.recognition import implied_by_tensor_metadata
 from .calls import DenseDecode, Prefill, SparseDecode, check_value_dim, refuse_any
 from .metadata import FlashMLASchedMeta, check_tensor_metadata, config_of, is_reusable, record_use, refuse_reuse
 from .op import DENSE_DECODE, PREFILL, SPARSE_DECODE
@@ -89,7 +90,7 @@ def flash_mla_with_kvcache(
     Args:
         q: [b, s_q, h_q, d], with d 512 or 576. bfloat16, or float16 unless the cache is FP8.
         k_cache: [blocks, page_size, h_kv, d] in q's dtype; h_kv is 1 with `indices`. With `is_fp8_kvcache` and
-            `indices`: uint8, int8 or float8_e4m3fn, shaped as by `allocate_k_cache(blocks, page_size, d)`.
+            `indices`: uint8, int8 or float8_e4m3fn, shaped as by `allocate_k_cache`.
         block_table, cache_seqlens: int32 [b, max_blocks] and [b]. Ignored with `indices`.
         head_dim_v: must be 512.
         tile_scheduler_metadata, num_splits: the pair from `get_mla_metadata` or `get_mla_decoding_metadata`.
@@ -99,8 +100,8 @@ def flash_mla_with_kvcache(
         indices: int32 [b, s_q, topk], each `block * page_size + row`. Entries outside the cache are skipped.
             The next five arguments need it.
         attn_sink: float32 [h_q]. Multiplies `out` by sigmoid(lse - sink) and changes nothing else.
-        extra_k_cache, extra_indices_in_kvcache: more keys for the same softmax, in the same layout,
-            with a page size and a top-k of their own.
+        extra_k_cache, extra_indices_in_kvcache: more keys for the same softmax, with a page size and a top-k
+            of their own. The format is `k_cache`'s or, beside V4.1, FP4 in the same arrangement.
         topk_length, extra_topk_length: int32 [b], the leading indices to keep, clamped to [0, topk].
         batch_invariant: makes a request's bits independent of the rest of its batch. Slower for small batches.
         cache_leftpad: int32 [b], the leading tokens to skip, which `cache_seqlens` counts too. Not with `indices`.
@@ -110,7 +111,7 @@ def flash_mla_with_kvcache(
         enable_batch_invariant: as `batch_invariant`, but it must not change while the metadata is reused.
         use_legacy: makes a V4.1 cache split, not interleaved, unless `kv_format` says which. It has no other effect.
         kv_format: the name of a quantised `k_cache`'s format. By default its shape decides, and 528 bytes a token
-            mean V4.1, or with metadata in tensors V32_NO_ROPE.
+            mean V4.1, or with metadata in bare tensors V32_NO_ROPE.
         descale_q, descale_k: float32 [1], the scales of an FP8 `q` and `k_cache` in dense decode, as
             `flash_mla_with_kvcache_fp8` describes.
 
@@ -155,6 +156,8 @@ def flash_mla_with_kvcache(
         refuse_any(("cache_leftpad",), (cache_leftpad,), "indices to be None")
         raise UnsupportedError("got descale_q or descale_k, which need indices to be None")
     else:
+        if num_splits is not None and kv_format is None:
+            kv_format = implied_by_tensor_metadata(k_cache)
         decode = SPARSE_DECODE
         call = SparseDecode(
             q, k_cache, indices, topk_length, extra_k_cache, extra_indices_in_kvcache, extra_topk_length,

@@ -25,6 +25,7 @@ class SparseAttention(NamedTuple):
     q: Operand  # [b, s_q, h_q, d]
     scopes: tuple[Keys, ...]  # the main cache's, then the extra one's
     format: Format
+    extra_format: Format  # the same, except for FP4 beside V4.1
     scale: float
     sink: Operand | None
     out: Operand

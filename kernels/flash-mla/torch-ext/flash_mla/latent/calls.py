@@ -19,9 +19,9 @@ from ..cache.formats import (
     check_plain_cache,
     check_split_cache,
     checked_bytes,
-    format_for,
+    plain_format,
 )
-from ..cache.recognition import decoded_formats, recognise
+from ..cache.recognition import decoded_format, extra_format
 from ..scale import checked_scale
 
 _E4M3_DTYPES = (torch.float8_e4m3fn, torch.uint8)
@@ -93,8 +93,9 @@ class SparseDecode(NamedTuple):
         if not self.is_fp8:
             refuse_any(("kv_format",), (self.kv_format,), "a quantised k_cache")
             return None, (format_of_keys(self.q),) * 2
-        main = recognise("k_cache", self.cache, decoded_formats(self.q.shape[3], self.kv_format, self.use_legacy))
-        return main, (FORMATS[main], FORMATS[main])
+        main = decoded_format(self.cache, self.kv_format, self.q.shape[3], self.use_legacy)
+        extra = main if self.extra_cache is None else extra_format(self.extra_cache, main)
+        return main, (FORMATS[main], FORMATS[extra])
 
 
 class DenseDecode(NamedTuple):
@@ -148,7 +149,7 @@ def dtype_of_output(q: AnyTensor) -> torch.dtype:
 
 def format_of_keys(q: AnyTensor) -> Format:
     """Of 16-bit keys."""
-    return format_for("q's last dimension", q.shape[-1], is_fp8=False)
+    return plain_format("q's last dimension", q.shape[-1])
 
 
 def check_value_dim(name: str, value_dim: Any) -> None:
@@ -183,7 +184,7 @@ def _check_out(out: AnyTensor, q: AnyTensor) -> None:
 def _checked_cache(
     names: tuple[str, ...], q: AnyTensor, scope: tuple[AnyTensor, ...], key_format: Format, rope_cache: AnyTensor = None
 ) -> AnyTensor:
-    """Check one cache with its indices and lengths, and return the cache, as uint8 if it is FP8."""
+    """Check one cache with its indices and lengths, and return the cache, as uint8 if it is quantised."""
     (cache_name, indices_name, lengths_name), (cache, indices, lengths) = names, scope
     check_tensor(indices_name, indices, (q.shape[0], q.shape[1], "topk"), (torch.int32,), q.device)
     if lengths is not None:

@@ -46,7 +46,7 @@ def _plan_prefill(plan: Plan, call: Prefill) -> list[Operand]:
     filled, max_logits, lse = _filled_for(out, q, may_have_gaps=True), _new_lse(q), _new_lse(q)
     # Prefill is sparse decode with one token a request, and pages of one key.
     scopes, key_format = (Keys(kv[:, None], indices, lengths),), format_of_keys(q)
-    attention = SparseAttention(q[:, None], scopes, key_format, scale, sink, filled, lse, max_logits)
+    attention = SparseAttention(q[:, None], scopes, key_format, key_format, scale, sink, filled, lse, max_logits)
     out_stride = filled.stride(0) if filled is out and not filled.is_contiguous() else None
     _PATHS.build(plan, attention._replace(in_base_2=in_base_2, out_stride=out_stride))
     return [_delivered(plan, filled, out), max_logits, lse]
@@ -54,12 +54,12 @@ def _plan_prefill(plan: Plan, call: Prefill) -> list[Operand]:
 
 def _plan_sparse_decode(plan: Plan, call: SparseDecode) -> tuple[Operand, Operand]:
     call = call.checked()
-    _, (key_format, _) = call.formats()
+    _, formats = call.formats()
     scopes: tuple[Keys, ...] = (Keys(call.cache, call.indices, call.lengths, call.rope_cache),)
     if call.extra_cache is not None:
         scopes += (Keys(call.extra_cache, call.extra_indices, call.extra_lengths),)
     filled, lse, may_split = _filled_for(call.out, call.q), _new_lse(call.q), not call.batch_invariant
-    _PATHS.build(plan, SparseAttention(call.q, scopes, key_format, call.scale, call.sink, filled, lse, None, may_split))
+    _PATHS.build(plan, SparseAttention(call.q, scopes, *formats, call.scale, call.sink, filled, lse, None, may_split))
     return _delivered(plan, filled, call.out), lse.mT
 
 

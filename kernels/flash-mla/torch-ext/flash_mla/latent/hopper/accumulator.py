@@ -1,11 +1,11 @@
-"""The accumulator: two warpgroups that hold the output, and widen FP8 keys between its products."""
+"""The accumulator: two warpgroups that hold the output, and widen quantised keys between its products."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from .memory import Pipeline, barriers_address, read_note, slot_address, weights_in
+from .memory import Pipeline, barriers_address, read_word, slot_address, weights_in
 from .protocol import (
     KEYS,
     LOADED,
@@ -46,22 +46,28 @@ def _rescale(out: tensor, factors: tensor) -> tensor:
 
 
 @gluon.jit
-def _look_ahead(pipe: Pipeline, barriers: tensor, item: Item, FORMAT: constexpr) -> gl.tuple:
-    """Wait for the next item or, with FP8, the one after; return its slot and its note."""
-    ahead = shifted(item, 2 if FORMAT.is_fp8 else 1)
+def _look_ahead(pipe: Pipeline, barriers: tensor, item: Item, VARIANT: constexpr) -> gl.tuple:
+    """Wait for the next item or, with FP8, the one after; return its slot, its note, and if it has the extra format."""
+    ahead = shifted(item, 2 if VARIANT.format.is_fp8 else 1)
     wait(barriers, LOADED, ahead)
-    return ahead.slot, read_note(pipe, ahead.slot)
+    note = read_word(pipe.notes, ahead.slot)
+    return ahead.slot, note, read_word(pipe.are_extra[0], ahead.slot) if VARIANT.mixes else gl.to_tensor(0)
 
 
 @gluon.jit
-def _prepare(pipe: Pipeline, offsets: tensor, next_note: tensor, ahead: gl.tuple, FORMAT: constexpr) -> gl.tuple:
+def _prepare(pipe: Pipeline, offsets: tensor, next_note: tensor, ahead: gl.tuple, VARIANT: constexpr) -> gl.tuple:
     """Widen the item ahead, if it needs that; return the notes of the next two items."""
-    slot, note = ahead
+    FORMAT: constexpr = VARIANT.format
+    EXTRA: constexpr = VARIANT.extra_format
+    slot, note, is_extra = ahead
     if not FORMAT.is_fp8:
         return note, next_note
     else:
         if note >= KEYS:
-            widen(slot_address(pipe, slot), offsets, FORMAT)
+            if VARIANT.mixes and is_extra != 0:
+                widen(slot_address(pipe, slot), offsets, EXTRA)
+            else:
+                widen(slot_address(pipe, slot), offsets, FORMAT)
         return next_note, note
 
 
@@ -85,8 +91,8 @@ def accumulate(pipe: Pipeline, results: Results, VARIANT: constexpr) -> None:
         # A query's slot is free once the scorer holds it and the previous output has passed through.
         wait(barriers, SCORED, item)
         arrive(barriers, RELEASED, item, note == QUERY)
-        ahead = _look_ahead(pipe, barriers, item, FORMAT)
-        note, next_note = _prepare(pipe, offsets, next_note, ahead, FORMAT)
+        ahead = _look_ahead(pipe, barriers, item, VARIANT)
+        note, next_note = _prepare(pipe, offsets, next_note, ahead, VARIANT)
         item = shifted(item, 1)
 
         if note >= KEYS:
@@ -99,11 +105,11 @@ def accumulate(pipe: Pipeline, results: Results, VARIANT: constexpr) -> None:
                 pending = warpgroup_mma(weights_in(pipe, buffer), pipe.slots.index(item.slot), out, is_async=True)
                 # Only now, so that this product, which widening waits for, goes ahead of that item's scores.
                 _pass_on_next(barriers, item, FORMAT)
-                ahead = _look_ahead(pipe, barriers, item, FORMAT)
+                ahead = _look_ahead(pipe, barriers, item, VARIANT)
                 out = warpgroup_mma_wait(0, deps=[pending])
                 arrive(barriers, RELEASED, item)
                 target = note
-                note, next_note = _prepare(pipe, offsets, next_note, ahead, FORMAT)
+                note, next_note = _prepare(pipe, offsets, next_note, ahead, VARIANT)
                 item = shifted(item, 1)
             _pass_on_next(barriers, item, FORMAT)
 

@@ -50,3 +50,9 @@ def arrive_by_warp(barrier: tensor, condition: tensor) -> None:
 def arrive_when_copied(barrier: tensor) -> None:
     """Each thread arrives once its own copies have landed."""
     run("cp.async.mbarrier.arrive.noinc.shared.b64 [$1];", "=r,r", (barrier,))
+
+
+@gluon.jit
+def arrive_when_stored(barrier: tensor) -> None:
+    """Each thread arrives, with its own stores made visible to the tensor cores."""
+    run("fence.proxy.async.shared::cta; mbarrier.arrive.shared.b64 _, [$1];", "=r,r", (barrier,))

@@ -87,20 +87,20 @@ def _piece_copy(size: int) -> str:
 
 
 @gluon.jit
-def _byte_of(rows: Rows, start: tensor) -> tensor:
+def byte_of(rows: Rows, start: tensor) -> tensor:
     return rows.source + rows.offset.to(gl.int64) * 16 + start
 
 
 @gluon.jit
 def copy_piece(rows: Rows, start: tensor, to: tensor, active: tensor, SIZE: constexpr) -> None:
     """Each active thread copies SIZE bytes from byte `start` of its row."""
-    run(_piece_copy(SIZE), "=r,r,l,r,r", (to, _byte_of(rows, start), rows.offset, gl.to_tensor(active).to(gl.int32)))
+    run(_piece_copy(SIZE), "=r,r,l,r,r", (to, byte_of(rows, start), rows.offset, gl.to_tensor(active).to(gl.int32)))
 
 
 @gluon.jit
 def prefetch_line(rows: Rows, START: constexpr) -> None:
     PTX: constexpr = "{ .reg .pred valid; setp.ne.s32 valid, $2, -1; @valid prefetch.global.L2 [$1]; }"
-    run(PTX, "=r,l,r", (_byte_of(rows, START), rows.offset))
+    run(PTX, "=r,l,r", (byte_of(rows, START), rows.offset))
 
 
 @gluon.jit

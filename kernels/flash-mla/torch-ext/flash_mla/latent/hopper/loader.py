@@ -19,7 +19,7 @@ from .memory import (
     panel_address,
     sliver_address,
     slot_address,
-    write_note,
+    write_word,
 )
 from .protocol import (
     KEYS,
@@ -34,6 +34,7 @@ from .protocol import (
     adjacent_segment,
     arrive,
     arrive_after_copies,
+    arrive_after_stores,
     first_item,
     first_segment,
     gate_of,
@@ -44,7 +45,7 @@ from .protocol import (
 from .schedule import Place, Schedule, record_split
 from .sources import Queries, count_blocks, key_rows, query_rows, read_indices, rope_rows, select
 from .variant import BY_TABLE
-from .widen import SCALES_PANEL
+from .widen import SCALES_PANEL, widen_rope
 
 
 class Cursor(NamedTuple):
@@ -73,18 +74,27 @@ def _load_previous_rope(pipe: Pipeline, barriers: tensor, thread: tensor, cursor
     previous = shifted(cursor.item, -1)
     if cursor.previous_note >= KEYS:
         buffer, gate = panel_address(pipe, weight_buffer(previous)), _when_released(barriers, cursor)
-        copy_rows(thread, cursor.previous_rows, buffer, gate, FORMAT.rope_start, 1)
+        if FORMAT.rope_bits == 8:
+            widen_rope(thread, cursor.previous_rows, buffer, gate, FORMAT.rope_start)
+        else:
+            copy_rows(thread, cursor.previous_rows, buffer, gate, FORMAT.rope_start, 1)
     if cursor.previous_note >= QUERY:  # a query has no use for its barrier, but the phases must keep step
-        arrive_after_copies(barriers, ROPE_LOADED, previous)
+        if FORMAT.rope_bits == 8:
+            arrive_after_stores(barriers, ROPE_LOADED, previous)
+        else:
+            arrive_after_copies(barriers, ROPE_LOADED, previous)
 
 
 @gluon.jit
-def _copy_fp8(thread: tensor, rows: Rows, to_scales: tensor, slot: tensor, gate: Gate, FORMAT: constexpr) -> None:
+def _copy_codes(thread: tensor, rows: Rows, to_scales: tensor, slot: tensor, gate: Gate, FORMAT: constexpr) -> None:
     # RoPE channels that are part of the value go straight to their place.
-    copy_rows(thread, rows, slot, gate, 0, 4, FORMAT.rope_start if FORMAT.codes < 512 else 0)
+    copy_rows(thread, rows, slot, gate, 0, FORMAT.code_bits // 2, FORMAT.rope_start if FORMAT.codes < 512 else 0)
     row = row_of(thread)
     scales = slot + SCALES_PANEL * PANEL_BYTES + row * 128 + row % 8 * 16
-    copy_piece(rows, to_scales.to(gl.int64) * 8, scales, (thread & 16) == 0, FORMAT.scale_bytes)
+    if FORMAT.scale_bytes > 16:
+        copy_piece(rows, to_scales.to(gl.int64) * 8 + (thread & 16), scales ^ (thread & 16), True, 16)
+    else:
+        copy_piece(rows, to_scales.to(gl.int64) * 8, scales, (thread & 16) == 0, FORMAT.scale_bytes)
 
 
 @gluon.jit
@@ -96,15 +106,18 @@ def _load_item(
     cursor: Cursor,
     rows: Rows,
     to_scales: tensor,
-    horizon: gl.tuple,
+    details: gl.tuple,
     note: tensor,
     KIND: constexpr,
     VARIANT: constexpr,
 ) -> Cursor:
+    """A block's `details` are its horizon in dense decode, and where formats mix whether it is the extra cache's."""
     FORMAT: constexpr = VARIANT.format
+    EXTRA: constexpr = VARIANT.extra_format
     thread = _afresh(thread, cursor)
-    # RoPE is wanted sooner than the next item, unless that has yet to be widened.
-    ROPE_FIRST: constexpr = not FORMAT.is_fp8 or KIND != KEYS
+    # RoPE is wanted sooner than the next item, unless that has yet to be widened. RoPE that the loader
+    # itself widens would queue behind that item's copies.
+    ROPE_FIRST: constexpr = not FORMAT.is_fp8 or KIND != KEYS or FORMAT.rope_bits == 8
     if VARIANT.has_rope and ROPE_FIRST:
         _load_previous_rope(pipe, barriers, thread, cursor, FORMAT)
 
@@ -115,14 +128,18 @@ def _load_item(
         copy_rows(thread, rows, slot, gate, 0, 7 if VARIANT.has_rope else 6)
     elif not FORMAT.is_fp8:
         copy_rows(thread, rows, slot, gate, 0, 8)
+    elif VARIANT.mixes and details[0]:
+        _copy_codes(thread, rows, to_scales, slot, gate, EXTRA)
     else:
-        _copy_fp8(thread, rows, to_scales, slot, gate, FORMAT)
+        _copy_codes(thread, rows, to_scales, slot, gate, FORMAT)
     arrive_after_copies(barriers, LOADED, cursor.item)
     if KIND == KEYS and VARIANT.lookup == BY_TABLE:
-        write_horizon(pipe.holes.index(cursor.item.slot), *horizon)
+        write_horizon(pipe.holes.index(cursor.item.slot), *details)
     elif KIND == KEYS:
         pipe.holes.index(cursor.item.slot).store(hole_bits(rows))
-    write_note(pipe, cursor.item.slot, note)
+    if KIND == KEYS and VARIANT.mixes:
+        write_word(pipe.are_extra[0], cursor.item.slot, details[0].to(gl.int32))
+    write_word(pipe.notes, cursor.item.slot, note)
     arrive(barriers, LOADED, cursor.item)
 
     if VARIANT.has_rope and not ROPE_FIRST:
@@ -175,10 +192,10 @@ def load(
 
         for block in range(first, last):
             note = gl.where(block == last - 1, target, KEYS)
-            horizon = ()
+            details = (block >= selection.main_blocks,) if VARIANT.mixes else ()
             if VARIANT.lookup == BY_TABLE:
-                horizon = (selection.kept[0] - 64 * block, scopes[0].causal_tokens, scopes[0].group)
-            cursor = _load_item(pipe, scopes, barriers, thread, cursor, rows, to_scales, horizon, note, KEYS, VARIANT)
+                details = (selection.kept[0] - 64 * block, scopes[0].causal_tokens, scopes[0].group)
+            cursor = _load_item(pipe, scopes, barriers, thread, cursor, rows, to_scales, details, note, KEYS, VARIANT)
             if block == first:  # the tails wait for the previous segment's last scores; the keys need not
                 fresh = _afresh(thread, cursor)
                 _load_tails(pipe, barriers, fresh, query_rows(queries, fresh, batch, token), segment, VARIANT)

@@ -30,6 +30,7 @@ class Pipeline(NamedTuple):
     factors: shared_memory_descriptor  # per buffer and head: a block's rescale, or with a query the last normaliser
     holes: shared_memory_descriptor  # per slot, a bit for each invalid key, 16 to a word; or `write_horizon`'s words
     notes: shared_memory_descriptor
+    are_extra: gl.tuple  # none, or if the caches' formats differ one: per slot, whether its keys are the extra cache's
 
 
 @gluon.jit
@@ -42,6 +43,7 @@ def allocate(DTYPE: constexpr, VARIANT: constexpr) -> Pipeline:
         gl.allocate_shared_memory(gl.float32, [2 + 1, 64], VECTOR),  # the last row holds the barriers
         gl.allocate_shared_memory(gl.int32, [SLOTS, 4], VECTOR),
         gl.allocate_shared_memory(gl.int32, [SLOTS, 1], VECTOR),
+        (gl.allocate_shared_memory(gl.int32, [SLOTS, 1], VECTOR),) if VARIANT.mixes else (),
     )
 
 
@@ -83,10 +85,10 @@ def _everywhere(warps: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def write_note(pipe: Pipeline, slot: tensor, note: tensor) -> None:
-    pipe.notes.index(slot).store(gl.full([1], note, gl.int32, _everywhere(gl.num_warps())))
+def write_word(words: shared_memory_descriptor, slot: tensor, word: tensor) -> None:
+    words.index(slot).store(gl.full([1], word, gl.int32, _everywhere(gl.num_warps())))
 
 
 @gluon.jit
-def read_note(pipe: Pipeline, slot: tensor) -> tensor:
-    return gl.sum(pipe.notes.index(slot).load(_everywhere(gl.num_warps())), 0)
+def read_word(words: shared_memory_descriptor, slot: tensor) -> tensor:
+    return gl.sum(words.index(slot).load(_everywhere(gl.num_warps())), 0)

@@ -158,7 +158,10 @@ def _launch(
     batch, tokens, heads, _ = q.shape
     queries, head_tiles = batch * tokens, cdiv(heads, 64)
     key_format = call.format._replace(rope_start=0) if scopes[0].rope_cache else call.format
-    in_base_2, out_stride = (call.in_base_2, call.out_stride) if isinstance(call, SparseAttention) else (False, None)
+    in_base_2, out_stride, mixes, extra_format = False, None, False, key_format
+    if isinstance(call, SparseAttention):
+        in_base_2, out_stride, extra_format = call.in_base_2, call.out_stride, call.extra_format
+        mixes = extra_format != call.format
     partials = merges = lse
     if division.splits:
         partials = lse.new_empty(2 * head_tiles * PARTIAL_SIZE.value * workers)
@@ -182,7 +185,9 @@ def _launch(
         scale=call.scale,
         outputs=varying(outputs),
         schedule=varying(Schedule(queries, division.share, division.overhead, merges)),
-        VARIANT=Variant(key_format, lookup, key_format.head_dim > VALUE_DIM, division.splits, in_base_2),
+        VARIANT=Variant(
+            key_format, lookup, key_format.head_dim > VALUE_DIM, division.splits, in_base_2, extra_format, mixes
+        ),
     )
     if division.splits:
         # Either way a thread has 16 loads in flight.

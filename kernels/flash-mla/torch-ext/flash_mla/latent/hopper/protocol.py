@@ -5,12 +5,12 @@ stands for the token, and all its rows for the heads.) A segment's *items*, the 
 of 64 keys, pass in order through a ring of three slots:
 
 1. The loader gathers the item into its slot.
-2. If it is FP8, the accumulator widens it in place.
+2. If it is FP8, which here includes FP4, the accumulator widens it in place.
 3. The scorer takes a query into registers, or turns a block into softmax weights.
 4. The accumulator adds the weighted block to the output, and releases the slot.
 
 Items also alternate between two small buffers, which hold first a block's RoPE channels, if it has
-any, and then its weights.
+any, and then its weights. If those channels are e4m3, the loader widens them on their way.
 
 | Signal | Given by | Awaited by |
 |---|---|---|
@@ -32,7 +32,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
 from ..._runtime.ptx import opaque, run
-from .barriers import Gate, arrive_by_warp, arrive_when_copied, initialisation, pass_gate
+from .barriers import Gate, arrive_by_warp, arrive_when_copied, arrive_when_stored, initialisation, pass_gate
 from .memory import SLOTS
 
 LOADER_WARPS, SCORER_WARPS, ACCUMULATOR_WARPS = constexpr(4), constexpr(4), constexpr(8)
@@ -143,3 +143,8 @@ def arrive(barriers: tensor, SIGNAL: constexpr, item: Item, condition: tensor = 
 @gluon.jit
 def arrive_after_copies(barriers: tensor, SIGNAL: constexpr, item: Item) -> None:
     arrive_when_copied(_barrier(barriers, SIGNAL, item))
+
+
+@gluon.jit
+def arrive_after_stores(barriers: tensor, SIGNAL: constexpr, item: Item) -> None:
+    arrive_when_stored(_barrier(barriers, SIGNAL, item))

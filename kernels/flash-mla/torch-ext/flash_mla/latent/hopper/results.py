@@ -79,13 +79,10 @@ def conclude(
 ) -> tensor:
     """Store the statistics of heads whose weights, over 2**base, sum to total; return their outputs' normalisers."""
     row = query.to(gl.int64) * results.heads + head
-    lse = base + gl.log2(total)
-    if IN_BASE_2:
-        top *= LOG2E
-    else:
-        lse /= LOG2E
-    gl.store(results.lse + row, gl.where(total == 0, float("inf"), lse), stores)
+    UNIT: constexpr = 1.0 if IN_BASE_2 else LOG2E
+    gl.store(results.lse + row, gl.where(total == 0, float("inf"), (base + gl.log2(total)) / UNIT), stores)
     if HAS_MAX_LOGITS:
+        top = top * LOG2E if IN_BASE_2 else top
         gl.store(results.max_logits + row, gl.where(total == total, top, total), stores)  # maxima ignore NaN
     return gl.where(total == 0, 0.0, 1.0 / (total + gl.exp2(sink * LOG2E - base)))
 

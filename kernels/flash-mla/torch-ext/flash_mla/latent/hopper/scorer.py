@@ -9,7 +9,7 @@ from ..._runtime.gluon import sync_warps
 from ..._runtime.ptx import opaque, shared_value
 from . import softmax
 from .horizon import mask_beyond_horizon
-from .memory import FOUR_WORDS, TAILS, Pipeline, barriers_address, factors_address, panel_address, read_note
+from .memory import FOUR_WORDS, TAILS, Pipeline, barriers_address, factors_address, panel_address, read_word
 from .protocol import (
     KEYS,
     LOADED,
@@ -79,7 +79,7 @@ def score(pipe: Pipeline, results: Results, scale: tensor, VARIANT: constexpr) -
     early_scale, late_scale = gl.where(scale > 0, 1.0, scale), gl.where(scale > 0, scale, 1.0)
     item, segment = first_item(), first_segment()
     wait(barriers, LOADED, item)
-    note = read_note(pipe, item.slot)
+    note = read_word(pipe.notes, item.slot)
     while note != STOP:
         query = _take_query(pipe.slots.index(item.slot), WIDTHS)
         arrive(barriers, SCORED, item)
@@ -94,7 +94,7 @@ def score(pipe: Pipeline, results: Results, scale: tensor, VARIANT: constexpr) -
             for i in gl.static_range(len(WIDTHS)):
                 x = _add_product(x, query[i], keys.slice(_start(WIDTHS, i), WIDTHS[i], 1), i > 0)
                 if i == 0:  # read while the tensor cores have work queued
-                    note = read_note(pipe, item.slot)
+                    note = read_word(pipe.notes, item.slot)
                     has_holes = gl.reduce_or(pipe.holes.index(item.slot).load(FOUR_WORDS), 0) != 0
             if not follows_keys:
                 wait(barriers, TAILS_LOADED, segment)
@@ -134,5 +134,5 @@ def score(pipe: Pipeline, results: Results, scale: tensor, VARIANT: constexpr) -
         _await_weight_buffer(barriers, item)
         pipe.factors.index(weight_buffer(item)).store(normaliser)
         wait(barriers, LOADED, item)
-        note = read_note(pipe, item.slot)
+        note = read_word(pipe.notes, item.slot)
     arrive(barriers, SCORED, item)

@@ -189,17 +189,23 @@ def _listed_rows(main: ListedKeys, extra: ListedKeys, is_extra: tensor, index: t
     page_stride = gl.where(is_extra, extra.page_stride, main.page_stride).to(gl.uint32)
     page_size = gl.where(is_extra, extra.page_size, main.page_size).to(gl.uint32)
     capacity = gl.where(is_extra, extra.capacity, main.capacity).to(gl.uint32)
-    to_scales = gl.full_like(index, FORMAT.codes // 8)
+    to_scales = gl.full_like(index, FORMAT.scales_start // 8)
     row_stride = gl.where(is_extra, extra.row_stride, main.row_stride).to(gl.uint32)
+    record_bytes, scale_bytes = FORMAT.record_bytes, FORMAT.scale_bytes
+    if VARIANT.mixes:  # but both have the same arrangement
+        EXTRA: constexpr = VARIANT.extra_format
+        record_bytes = gl.where(is_extra, EXTRA.record_bytes, record_bytes).to(gl.uint32)
+        scale_bytes = gl.where(is_extra, EXTRA.scale_bytes, scale_bytes).to(gl.uint32)
+        to_scales = gl.where(is_extra, gl.full_like(index, EXTRA.scales_start // 8), to_scales)
     if VARIANT.lookup == BY_ROW:
         offset = index * page_stride
     elif not FORMAT.is_fp8:
         offset = index // page_size * page_stride + index % page_size * row_stride
     elif not FORMAT.scales_apart:
-        offset = index // page_size * page_stride + index % page_size * (FORMAT.record_bytes // 16)
+        offset = index // page_size * page_stride + index % page_size * (record_bytes // 16)
     else:
         row = index % page_size
-        offset = index // page_size * page_stride + row * (FORMAT.record_bytes // 16)
-        to_scales = (page_size - row) * (FORMAT.record_bytes // 8) + row * (FORMAT.scale_bytes // 8)
+        offset = index // page_size * page_stride + row * (record_bytes // 16)
+        to_scales = (page_size - row) * (record_bytes // 8) + row * (scale_bytes // 8)
     cache = gl.where(is_extra, extra.cache, main.cache).to(gl.int64)
     return Rows(cache, gl.where(index < capacity, offset, HOLE)), to_scales

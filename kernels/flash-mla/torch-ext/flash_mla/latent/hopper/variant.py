@@ -15,4 +15,6 @@ class Variant(NamedTuple):
     lookup: int
     has_rope: bool  # keys have 64 channels beyond their value's 512
     splits: bool  # a segment may cover only part of a query's keys
-    in_base_2: bool = False  # the statistics
+    in_base_2: bool  # the statistics
+    extra_format: Format
+    mixes: bool  # the extra cache's format is not the main one's

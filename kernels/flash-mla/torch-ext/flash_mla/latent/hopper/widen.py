@@ -1,7 +1,7 @@
-"""Widening a slot's FP8 keys to bf16, in place.
+"""Widening a slot's FP8 or FP4 keys to bf16, in place.
 
-The loader leaves the codes in the first four panels and the scales in the fifth. Panels are filled
-from the last to the first, so nothing is overwritten before it has been read.
+The loader leaves the codes in the first four or two panels and the scales in the fifth. Panels are
+filled from the last to the first, so nothing is overwritten before it has been read.
 
 This is PTX because each warp keeps to its own eight rows and needs no barrier, where Gluon would
 put one between every load and store of the same buffer.
@@ -12,75 +12,121 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
 from ..._runtime.ptx import pinned, run
-from ...cache.formats import MODEL1, V32, Format
+from ...cache.formats import FORMATS, Format
+from .barriers import Gate
+from .gather import Rows, byte_of, row_of
 from .memory import PANEL_BYTES
 
 SCALES_PANEL = constexpr(4)
 
+_SCALES = SCALES_PANEL.value * PANEL_BYTES.value
+_REGISTERS = ".reg .b32 at, scale, halves, x, y, scales<4>, keys<4>; .reg .b16 pair<2>, low, high; .reg .pred edge;"
+_KEYS = "{keys0, keys1, keys2, keys3}"
 
-def _read_codes(panel: int) -> str:
-    words = ", ".join(f"codes{panel}_{i}" for i in range(4))
+
+def _read_scales(key_format: Format) -> str:
+    """Float32 scales fill `scales0` to `scales3`. Of those of one byte, each panel's goes into the first two."""
+    every = "{scales0, scales1, scales2, scales3}"
+    if key_format.scale_type == "float32":
+        return f"ld.shared.v4.b32 {every}, [$1 + {_SCALES}];"
+    if key_format.group == 64:
+        return f"ld.shared.v2.b32 {{scales0, scales1}}, [$1 + {_SCALES}];"
+    if key_format.group == 32:
+        return (
+            f"ld.shared.v4.b32 {every}, [$1 + {_SCALES}];"
+            "xor.b32 x, $1, $2; shr.u32 x, x, 5; mad.lo.u32 x, x, 0x1111, 0x6420;"
+            "prmt.b32 scales0, scales0, scales1, x; prmt.b32 scales1, scales2, scales3, x;"
+        )
+    if key_format.scales_transposed:
+        return f"ld.shared.v2.b32 {{scales0, scales1}}, [$2 + {_SCALES}];"
+    lines = ["xor.b32 x, $1, $2; shr.u32 x, x, 3; mad.lo.u32 x, x, 0x11, 0x40;"]
+    for half in (0, 1):
+        lines.append(
+            f"xor.b32 at, $1, {16 * half}; ld.shared.v4.b32 {_KEYS}, [at + {_SCALES}];"
+            "prmt.b32 keys0, keys0, keys1, x; prmt.b32 keys2, keys2, keys3, x;"
+            f"prmt.b32 scales{half}, keys0, keys2, 0x5410;"
+        )
+    return "\n".join(lines)
+
+
+def _read_codes(panel: int, key_format: Format) -> str:
+    count, place = key_format.code_bits // 2, panel * 8 * key_format.code_bits
+    words = ", ".join(f"codes{panel}_{i}" for i in range(count))
     return (
-        f".reg .b32 {words}; xor.b32 at, $2, {64 * (panel % 2)};"
-        f"ld.shared.v4.b32 {{{words}}}, [at + {panel // 2 * PANEL_BYTES.value}];"
+        f".reg .b32 {words}; xor.b32 at, $2, {place % 128};"
+        f"ld.shared.v{count}.b32 {{{words}}}, [at + {place // 128 * PANEL_BYTES.value}];"
+    )
+
+
+def _e4m3_pair(word: str, half: int) -> str:
+    """Half of a word's codes, as float32 in `x` and `y`."""
+    return (
+        f"mov.b32 {{pair0, pair1}}, {word}; cvt.rn.f16x2.e4m3x2 halves, pair{half}; mov.b32 {{low, high}}, halves;"
+        "cvt.f32.f16 x, low; cvt.f32.f16 y, high;"
     )
 
 
 def _select_scale(panel: int, key_format: Format) -> str:
-    group = 64 * panel // key_format.group
-    if not key_format.scales_apart:
-        return f"mov.b32 scale, scales{group};"
+    """As float32, or twice as bf16."""
+    if key_format.scale_type == "float32":
+        return f"mov.b32 scale, scales{64 * panel // key_format.group};"
+    if key_format.scale_type == "e4m3":
+        own = "xy"[panel % 2]
+        return _e4m3_pair(f"scales{panel // 4}", panel // 2 % 2) + f"cvt.rn.bf16x2.f32 scale, {own}, {own};"
     # e8m0 is bf16's exponent field. The top bit of the fraction makes 0 mean 2**-127, and 255 NaN.
     return (
-        f"prmt.b32 scale, scales{group // 4}, 0, {0x4040 + 0x101 * (group % 4)}; shl.b32 scale, scale, 7;"
+        f"prmt.b32 scale, scales{panel // 4}, 0, {0x4040 + 0x101 * (panel % 4)}; shl.b32 scale, scale, 7;"
         "setp.eq.u32 edge, scale, 0; setp.eq.or.u32 edge, scale, 0x7F807F80, edge;"
         "@edge or.b32 scale, scale, 0x00400040;"
     )
 
 
-def _write_keys(panel: int, half: int, key_format: Format) -> str:
-    """Eight codes times their scale: in float32, or for e8m0's powers of two in bf16."""
-    lines = []
-    for pair in range(4):
-        lines.append(
-            f"mov.b32 {{pair0, pair1}}, codes{panel}_{2 * half + pair // 2};"
-            f"cvt.rn.f16x2.e4m3x2 halves, pair{pair % 2}; mov.b32 {{low, high}}, halves;"
-            "cvt.f32.f16 x, low; cvt.f32.f16 y, high;"
+def _scaled_pair(panel: int, half: int, pair: int, key_format: Format) -> str:
+    """Two codes times their scale: in float32 if that is, and otherwise exactly in bf16."""
+    keys = f"keys{pair}"
+    if key_format.code_bits == 4:
+        # Each code goes to the top of a byte, whose sign fills the byte above. Moved on to the foot of bf16's
+        # exponent, it reads 2**126 too small, the subnormal included.
+        return (
+            f"shl.b32 x, codes{panel}_{half}, 4; prmt.b32 y, x, codes{panel}_{half}, {0xC480 + 0x1111 * pair};"
+            "shl.b32 y, y, 2; and.b32 y, y, 0x81C081C0; mov.b32 x, 0x7E807E80;"
+            f"mul.rn.bf16x2 y, y, x; mul.rn.bf16x2 {keys}, y, scale;"
         )
-        if not key_format.scales_apart:
-            lines.append(f"mul.f32 x, x, scale; mul.f32 y, y, scale; cvt.rn.bf16x2.f32 keys{pair}, y, x;")
-        else:
-            lines.append(f"cvt.rn.bf16x2.f32 keys{pair}, y, x; mul.rn.bf16x2 keys{pair}, keys{pair}, scale;")
-    store = f"st.shared.v4.b32 [at + {panel * PANEL_BYTES.value}], {{keys0, keys1, keys2, keys3}};"
-    return "\n".join([*lines, f"xor.b32 at, $3, {16 * half};", store])
+    codes = _e4m3_pair(f"codes{panel}_{2 * half + pair // 2}", pair % 2)
+    if key_format.scale_type == "float32":
+        return f"{codes} mul.f32 x, x, scale; mul.f32 y, y, scale; cvt.rn.bf16x2.f32 {keys}, y, x;"
+    return f"{codes} cvt.rn.bf16x2.f32 {keys}, y, x; mul.rn.bf16x2 {keys}, {keys}, scale;"
 
 
-def _widening(key_format: Format) -> constexpr:
+def _widening(key_format: Format) -> str:
     """$1 is the address of the row's chunk 0, $2 of the thread's first codes, $3 of its first keys."""
     top = key_format.codes // 64 - 1  # a panel beyond that is stored as bf16
-    words = key_format.scale_bytes // 4
-    scales = f"v{words}.b32 {{{', '.join(f'scales{i}' for i in range(words))}}}"
-    lines = [
-        ".reg .b32 at, scale, halves, x, y, scales<4>, keys<4>; .reg .b16 pair<2>, low, high; .reg .pred edge;",
-        _read_codes(top),
-        f"ld.shared.{scales}, [$1 + {SCALES_PANEL.value * PANEL_BYTES.value}];",
-    ]
+    lines = [_REGISTERS, _read_codes(top, key_format), _read_scales(key_format)]
     for panel in range(top, -1, -1):
         # Loads run a panel ahead, to hide their wait behind the tensor cores' own reads.
         if panel > 0:
-            lines.append(_read_codes(panel - 1))
+            lines.append(_read_codes(panel - 1, key_format))
         if panel in (SCALES_PANEL.value, 1):
             lines.append("bar.warp.sync -1;")  # the row's other threads have read what comes to be overwritten
-        lines += [_select_scale(panel, key_format), *(_write_keys(panel, half, key_format) for half in (0, 1))]
-    return constexpr("{\n" + "\n".join(lines) + "\n}")
+        lines.append(_select_scale(panel, key_format))
+        for half in (0, 1):
+            lines += [_scaled_pair(panel, half, pair, key_format) for pair in range(4)]
+            lines.append(f"xor.b32 at, $3, {16 * half}; st.shared.v4.b32 [at + {panel * PANEL_BYTES.value}], {_KEYS};")
+    return "{\n" + "\n".join(lines) + "\n}"
 
 
-_WIDEN_V32, _WIDEN_MODEL1 = _widening(V32), _widening(MODEL1)
+# A constexpr, so that the text counts in the key of Triton's cache.
+_WIDENINGS = constexpr({name: _widening(each) for name, each in FORMATS.items()})
+
+
+@gluon.constexpr_function
+def _widening_of(name: str) -> str:
+    return _WIDENINGS.value[name]
 
 
 @gluon.jit
 def widening_offsets() -> tensor:
-    """Where in a slot each thread's first codes lie. It has one row and a quarter of each panel.
+    """Where in a slot each thread's first FP8 codes lie. It has one row and a quarter of each panel.
 
     Eight neighbouring lanes take eight rows, which the swizzle spreads over all banks.
     """
@@ -92,6 +138,35 @@ def widening_offsets() -> tensor:
 @gluon.jit
 def widen(slot: tensor, offsets: tensor, FORMAT: constexpr) -> None:
     codes = slot + offsets
-    quarter = (offsets ^ offsets >> 3) & 0x70  # in bytes of codes
+    quarter = (offsets ^ offsets >> 3) & 0x70  # in bytes of FP8 codes
     row = codes ^ quarter
-    run(_WIDEN_MODEL1 if FORMAT.scales_apart else _WIDEN_V32, "=r,r,r,r", (row, codes, row ^ 2 * quarter))
+    if FORMAT.code_bits == 4:
+        codes = row ^ quarter >> 1
+    run(_widening_of(FORMAT.name), "=r,r,r,r", (row, codes, row ^ 2 * quarter))
+
+
+def _rope_widening() -> str:
+    """$1 is the address of a thread's 32 codes, $2 its row's offset, $3 the address of its first keys."""
+    lines = [
+        f"{_REGISTERS} .reg .b32 codes<8>; .reg .pred valid, open; setp.ne.s32 valid, $2, -1;",
+        *(f"mov.b32 codes{i}, 0;" for i in range(8)),
+        "@valid ld.global.v4.b32 {codes0, codes1, codes2, codes3}, [$1];",
+        "@valid ld.global.v4.b32 {codes4, codes5, codes6, codes7}, [$1 + 16];",
+        "AGAIN: mbarrier.try_wait.parity.shared.b64 open, [$4], $5; @!open bra.uni AGAIN;",
+    ]
+    for chunk in range(4):
+        for pair in range(4):
+            lines.append(f"{_e4m3_pair(f'codes{2 * chunk + pair // 2}', pair % 2)} cvt.rn.bf16x2.f32 keys{pair}, y, x;")
+        lines.append(f"xor.b32 at, $3, {16 * chunk}; st.shared.v4.b32 [at], {_KEYS};")
+    return "{\n" + "\n".join(lines) + "\n}"
+
+
+_WIDEN_ROPE = constexpr(_rope_widening())
+
+
+@gluon.jit
+def widen_rope(thread: tensor, rows: Rows, buffer: tensor, gate: Gate, START: constexpr) -> None:
+    """By the loader: read 64 e4m3 codes from byte START of each row, and once the gate opens fill a panel."""
+    row, half = row_of(thread), thread & 16
+    to = buffer + row * 128 + (row % 8 * 16 ^ 4 * half)
+    run(_WIDEN_ROPE, "=r,l,r,r,r,r", (byte_of(rows, START + 2 * half), rows.offset, to, gate.barrier, gate.phase))

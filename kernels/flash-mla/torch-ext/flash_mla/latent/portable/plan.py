@@ -79,6 +79,7 @@ def _build_sparse(plan: Plan, call: SparseAttention) -> None:
         partials=partials,
         outputs=outputs,
         FORMAT=call.format,
+        EXTRA_FORMAT=call.extra_format,
         IS_PREFILL=call.is_prefill,
         NATIVE_FP8=converts_fp8(device),
         ALIGNED=not is_fp8 or (is_word_aligned(main.cache) and is_word_aligned(extra.cache)),

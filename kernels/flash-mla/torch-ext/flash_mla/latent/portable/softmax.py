@@ -62,6 +62,13 @@ def absorb(
 
 
 @triton.jit
+def _in_unit(outputs: Outputs, logarithms: tl.tensor) -> tl.tensor:
+    if outputs.log_unit is not None:
+        logarithms *= outputs.log_unit
+    return logarithms
+
+
+@triton.jit
 def store_results(outputs: Outputs, sinks: tl.tensor, lines: tl.tensor, live: tl.tensor, state: tl.tuple) -> None:
     weighted, maximum, total = state
     keyless = total == 0.0
@@ -72,12 +79,9 @@ def store_results(outputs: Outputs, sinks: tl.tensor, lines: tl.tensor, live: tl
     if outputs.token_stride is not None:
         starts = (lines // outputs.heads * outputs.token_stride + lines % outputs.heads * 512)[:, None]
     tl.store(outputs.out + starts + tl.arange(0, 512)[None, :], values, live[:, None])
-    lse = tl.where(keyless, float("inf"), maximum + tl.log(total))
-    if outputs.log_unit is not None:
-        lse, maximum = lse * outputs.log_unit, maximum * outputs.log_unit
-    tl.store(outputs.lse + lines, lse, live)
+    tl.store(outputs.lse + lines, _in_unit(outputs, tl.where(keyless, float("inf"), maximum + tl.log(total))), live)
     if outputs.max_logits is not None:
-        tl.store(outputs.max_logits + lines, maximum, live)
+        tl.store(outputs.max_logits + lines, _in_unit(outputs, maximum), live)
 
 
 @triton.jit

@@ -51,6 +51,7 @@ def attend_split(
     partials: Partials,
     outputs: Outputs,
     FORMAT: tl.constexpr,
+    EXTRA_FORMAT: tl.constexpr,
     IS_PREFILL: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -100,7 +101,12 @@ def attend_split(
             cache = Pages(tl.where(in_main, main.cache.data, extra.cache.data), block_stride, page_size, capacity)
             pages, rows = locate(cache, slots, valid)
             starts = (pages + rows * tl.where(in_main, main.row_stride, extra.row_stride))[:, None]
-        if FORMAT.is_fp8:
+        if FORMAT.code_bits != EXTRA_FORMAT.code_bits:
+            if in_main:
+                keys, _ = load_keys(pages, rows, page_size, valid, FORMAT, ALIGNED, NATIVE_FP8)
+            else:
+                keys, _ = load_keys(pages, rows, page_size, valid, EXTRA_FORMAT, ALIGNED, NATIVE_FP8)
+        elif FORMAT.is_fp8:
             keys, keys_rope = load_keys(pages, rows, page_size, valid, FORMAT, ALIGNED, NATIVE_FP8)
         else:
             keys = tl.load(starts + channels, valid[:, None], 0.0)
