@@ -230,11 +230,11 @@ def recorded_step(vsa, draw):
     return record
 
 
-def test_a_bshd_step_is_three_ops_with_contiguous_results(vsa, recorded_step):
+def test_a_bshd_step_is_two_ops_with_contiguous_results(vsa, recorded_step):
     results, calls = recorded_step(replace(ONE_TILE, heads=2, bshd=True, strides="strided", gate_gradient=False))
     names = [op.name().partition("::")[2] for op, *_ in calls]
-    assert names == ["video_training", "video_coarse_backward", "video_sparse_backward"]
-    assert len(calls[1][2]) == 5, "the gate's gradient was not asked for"
+    assert names == ["video_training", "video_backward"]
+    assert len(calls[1][2]) == 3, "the gate's gradient was not asked for"
     assert all(result.is_contiguous() for result in results)
 
 

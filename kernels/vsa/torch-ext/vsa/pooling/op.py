@@ -31,19 +31,8 @@ class Spread(Average):
     """The gradient of that."""
 
 
-class Divide(NamedTuple):
-    rows: Operand  # contiguous [heads, blocks, d]
-    sizes: Operand
-    factor: float
-
-
 def average(plan: Plan, x: Operand, sizes: Operand, block: int, means: Operand) -> None:
     _PATHS.build(plan, Average(with_contiguous_rows(x), sizes, block, means))
-
-
-def divide_by_sizes(plan: Plan, rows: Operand, sizes: Operand, factor: float) -> None:
-    """In place, turn the gradient of each mean into that of each of its slots, and also divide it by `factor`."""
-    _PATHS.build(plan, Divide(rows, sizes, factor))
 
 
 def _checked(call: Pooling) -> Pooling:

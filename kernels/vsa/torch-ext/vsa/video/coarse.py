@@ -1,16 +1,15 @@
-"""The coarse branch: dense attention between the blocks' means. Its matmuls are small, and left to cuBLAS.
+"""The coarse branch: dense attention between the blocks' means. Its matmuls are left to cuBLAS, as FastVideo's are.
 
 Every step of torch's writes into `out`. That also keeps autocast away, which would change the selection and the dtypes.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._runtime import AnyTensor, Operand, Plan
-from ..pooling.op import average, divide_by_sizes
+from ..pooling.op import average
 from ..selection.op import select_top
 from ..sparse.steps import Inputs
 
@@ -39,27 +38,3 @@ def attend_coarsely(plan: Plan, inputs: Inputs, q_sizes: Operand, coarse: Coarse
 def _score(q: Tensor, k: Tensor, root: float, scores: Tensor) -> None:
     """Rounded twice, as FastVideo's are. Scaling inside the matmul would select other blocks near ties."""
     torch.bmm(q, k.mT, out=scores).div_(root)
-
-
-def slot_gradients(
-    plan: Plan, coarse: Coarse, grad: Operand, sizes: Sequence[Operand], scratch: Operand, results: Sequence[Operand]
-) -> None:
-    """Given the gradient of `coarse.out`, fill the rows that each block adds to its slots of dq, dk and dv.
-
-    `sizes` has those of q, k and v, and `scratch` is like the weights.
-    """
-    plan.call(_differentiate, *coarse[:4], grad, scratch, *results)
-    # The scale joins the sizes, which saves a pass over the scores.
-    root = coarse.q.shape[2] ** 0.5
-    for rows, own_sizes, factor in zip(results, sizes, (root, root, 1.0), strict=True):
-        divide_by_sizes(plan, rows, own_sizes, factor)
-
-
-def _differentiate(*tensors: Tensor) -> None:
-    """One step of the plan, which then makes each of these views once."""
-    q, k, v, weights, grad, scores, dq, dk, dv = tensors
-    torch.bmm(grad, v.mT, out=scores)
-    torch._softmax_backward_data(scores, weights, 2, v.dtype, grad_input=scores)
-    torch.bmm(scores, k, out=dq)
-    torch.bmm(scores.mT, q, out=dk)
-    torch.bmm(weights.mT, grad, out=dv)

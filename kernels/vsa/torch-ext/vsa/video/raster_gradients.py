@@ -22,7 +22,8 @@ from ..sparse.steps import Inputs, Mix, Room, attend_backward, new_prepared, new
 from ..tiling.grid import Tiling
 from ..tiling.op import tile, tile_sizes, untile
 from .branches import KEPT_SCHEMA, Kept, for_each_input
-from .coarse import Coarse, slot_gradients
+from .coarse import Coarse
+from .coarse_gradients import slot_gradients
 
 TILING_SCHEMA = "SymInt frames, SymInt height, SymInt width, int tile_frames, int tile_height, int tile_width"
 
@@ -59,10 +60,9 @@ _IN_RASTER_ORDER = ("q", "k", "v", "gate", "grad")
 
 
 class _Scratch(NamedTuple):
-    """For the largest group. The first three are stages, which share their memory and all begin with the gradient."""
+    """For the largest group. The first two are stages, which share their memory and both begin with the gradient."""
 
     mixing: Sequence[Operand]  # the tiled gradient, gate and gate's gradient, in the output's dtype
-    scores: Operand
     attention: Sequence[Operand]  # the tiled gradient, q, k and v, in the inputs' dtype
     pooled: Sequence[Operand]  # the gradients of the coarse output, and of the means of q, k and v
     prepared: Prepared
@@ -125,13 +125,11 @@ def _kept_of(call: _Backward, first: int, group: int) -> Kept:
 def _new_scratch(plan: Plan, call: _Backward, kept: Kept, sizes: Operand, most_plan_bytes: int | None) -> _Scratch:
     dtype, shape = call.q.dtype, kept.sparse.shape
     wide, narrow = (shape, call.grad.dtype), (shape, dtype)
-    mixing, (_, scores), attention = overlaid(
-        plan, dtype, [wide] * 3, [wide, (kept.weights.shape, dtype)], [narrow] * 4
-    )
+    mixing, attention = overlaid(plan, dtype, [wide] * 3, [narrow] * 4)
     pooled = [kept.coarse.new_empty(kept.coarse.shape) for _ in range(4)]
     _, q, k, v = attention
     inputs = Inputs(q, k, v, Selection(kept.indices, None), sizes, tiling_of(call).block)
-    return _Scratch(mixing, scores, attention, pooled, new_prepared(kept.lse), new_room(plan, inputs, most_plan_bytes))
+    return _Scratch(mixing, attention, pooled, new_prepared(kept.lse), new_room(plan, inputs, most_plan_bytes))
 
 
 def _differentiate_group(
@@ -139,7 +137,7 @@ def _differentiate_group(
 ) -> None:
     tiling, heads = tiling_of(call), kept.sparse.shape[1]
     wide_grad, gate, dgate, grad, q, k, v = (x[:, :heads] for x in (*scratch.mixing, *scratch.attention))
-    scores, coarse_gradient, *pooled = (x[:heads] for x in (scratch.scores, *scratch.pooled))
+    coarse_gradient, *pooled = (x[:heads] for x in scratch.pooled)
 
     tile(plan, tiling, call.grad, wide_grad, first)
     if call.gate is not None:
@@ -149,7 +147,7 @@ def _differentiate_group(
     prepare(plan, wide_grad, kept.sparse, kept.lse, tiling.block, scratch.prepared, mix, mix_gradient)
     if call.wants_gate:
         untile(plan, tiling, gradients[3], dgate, first)
-    slot_gradients(plan, Coarse(*kept[3:]), coarse_gradient, (sizes, sizes, sizes), scores, pooled)
+    slot_gradients(plan, Coarse(*kept[3:]), coarse_gradient, sizes, sizes, pooled)
 
     if grad.dtype != wide_grad.dtype:
         tile(plan, tiling, call.grad, grad, first)

@@ -38,21 +38,3 @@ def spread_gradient(
     for first in range(0, BLOCK, ROWS):
         row = first + tl.arange(0, ROWS)[:, None]
         tl.store(result + (number.to(tl.int64) * BLOCK + row) * DIM + channel, share, (row < BLOCK) & (channel < DIM))
-
-
-@triton.jit(do_not_specialize=["rows", "blocks"], do_not_specialize_on_alignment=["sizes"])
-def divide_rows(
-    x: tl.tensor,
-    sizes: tl.tensor,
-    factor: tl.tensor,
-    rows: tl.tensor,
-    blocks: tl.tensor,
-    DIM: tl.constexpr,
-    ROWS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-) -> None:
-    """Each block has one row, which is divided in place by `factor` times its size. A program has ROWS of them."""
-    row, channel = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, CHANNELS)[None, :]
-    pointers, inside = x + row.to(tl.int64) * DIM + channel, (row < rows) & (channel < DIM)
-    divisor = tl.load(sizes + row % blocks).to(tl.float32) * factor
-    tl.store(pointers, tl.div_rn(tl.load(pointers, inside, 0.0).to(tl.float32), divisor), inside)
