@@ -86,11 +86,15 @@ PARITY = {
 # The Hopper path has a tile for each of these, and more jobs than programs at 40,000 columns.
 _ROWS = (1, 16, 50, 100, 256, 700)
 
+# For each number of warps in its kernel for few rows, with a part of a tile and of a span.
+_FEW_ROWS = ((1, 4100, 14400, torch.bfloat16), (8, 6000, 4160, F16), (4, 28672, 4096, torch.bfloat16))
+
 GPU_PARITY = {
     **{f"mm-m{rows}-wide": Product(rows, 40000, 832) for rows in _ROWS},
     **{f"mm-m{rows}-deep": Product(rows, 1000, 7168) for rows in _ROWS},
     **{f"linear-m{rows}-wide": Linear(rows, 40000, 832, alpha="each") for rows in _ROWS},
     **{f"linear-m{rows}-deep": Linear(rows, 1024, 7168, scales="any") for rows in (3, 200)},
+    **{f"linear-m{m}-n{n}-k{k}": Linear(m, n, k, dtype, scales="any") for m, n, k, dtype in _FEW_ROWS},
     "linear-fp32-chunked": Linear(2500, 20000, 128, F32, alpha="each"),
     "linear-fp16-large": Linear(3000, 5120, 1536, F16, bias=F16),
     "mm-odd-columns": Product(300, 50257, 768, F16),
@@ -111,6 +115,7 @@ GPU_PARITY = {
 
 REPLAYED = [
     *("mm-m16-wide", "mm-m16-deep", "mm-m700-wide", "mm-out", "linear-m3-deep", "linear-quantized-input"),
+    "linear-m1-n4100-k14400",
     *("quantize-128x4", "quantize-per-token", "dequantize-8x4", "interleave", "linear-fp32"),
     "quantize-four-out-scale",
 ]
@@ -178,12 +183,12 @@ GROWING = {
     "quantize": lambda length: Quantize((length, 64), global_scale="per-token"),
 }
 
-SPILL_BUDGETS = {"arrange_span": (0, 0), "multiply_tiles": (0, 0)}
+SPILL_BUDGETS = dict.fromkeys(("arrange_span", "multiply_tiles", "multiply_few_rows"), (0, 0))
 
 
 def compiled_calls(kernel, path):
     if path == "hopper":
-        cases = [Product(16, 128, 1024), Linear(256, 128, 256)]
+        cases = [Product(16, 128, 1024), Linear(256, 128, 256), Linear(8, 128, 4096, F16)]
     elif path == "blackwell":
         cases = [Product(128, 128, 512)]
     else:

@@ -5,19 +5,25 @@ from typing import NamedTuple
 import torch
 from triton.experimental.gluon import language as gl
 
-from ..._runtime import Descriptor, Device, Operand, Options, Plan, cdiv, is_aligned, varying
+from ..._runtime import Descriptor, Device, Operand, Options, Plan, Strided, cdiv, is_aligned, varying
 from ...layouts import round_up
 from ...quantization.decoder import Source
 from ...quantization.scales import grid_of_tiles
 from ..op import Product
-from ..results import in_splits
+from ..results import Target, in_splits
 from ..schedule import column_groups, count_row_tiles
-from . import activations
+from . import activations, few_rows
 from .kernel import COLUMNS, Output, multiply_tiles
 from .widen import SPAN, STEP
 
 _SWIZZLED = gl.NVMMASharedLayout(128, 16, 2)
 _PLAIN = gl.NVMMASharedLayout(0, 32, 3)
+
+# The kernel for few rows never splits the depth. Its last wave may waste as much as the launches that it saves.
+_DEPTH_OF_TWO_LAUNCHES = 4608
+# Each of its programs reads all the activations, which with 8 rows outweighs those launches in a larger layer.
+_MOST_WEIGHTS_FOR_ALL_ROWS = 1 << 25
+_WARPS_ON_A_MULTIPROCESSOR = 16
 
 
 class Tiling(NamedTuple):
@@ -52,6 +58,9 @@ def declines(call: Product, device: Device) -> str | None:
 
 
 def build(plan: Plan, call: Product) -> None:
+    if _suits_one_launch(call, plan.device):
+        _launch_few_rows(plan, call)
+        return
     for chunk in call.chunks():
         rows = chunk.x.rows
         tiling = next((tiling for tiling in TILINGS[:-1] if rows <= tiling.rows), TILINGS[-1])
@@ -60,6 +69,37 @@ def build(plan: Plan, call: Product) -> None:
         row_tiles = count_row_tiles(rows, tiling.rows)
         for columns, splits in column_groups(row_tiles, call.weights.rows, call.weights.depth, programs):
             _launch(plan, x, chunk.of_columns(columns), tiling, splits, programs)
+
+
+def _programs_for_few_rows(call: Product) -> int:
+    return round_up(call.weights.rows, COLUMNS.value) // few_rows.COLUMNS.value
+
+
+def _suits_one_launch(call: Product, device: Device) -> bool:
+    x, columns, depth = call.x, call.weights.rows, call.weights.depth
+    if x.scales is not None or columns == 0:
+        return False
+    idle = -_programs_for_few_rows(call) % device.multiprocessors
+    if idle * depth > _DEPTH_OF_TWO_LAUNCHES * device.multiprocessors:
+        return False
+    most_rows = few_rows.ROWS.value if columns * depth <= _MOST_WEIGHTS_FOR_ALL_ROWS else few_rows.ROWS.value // 2
+    return 0 < x.rows <= most_rows and is_aligned(x.data)
+
+
+def _launch_few_rows(plan: Plan, call: Product) -> None:
+    programs, depth = _programs_for_few_rows(call), call.weights.depth
+    at_once = _WARPS_ON_A_MULTIPROCESSOR * plan.device.multiprocessors
+    warps = next((n for n in (16, 8) if programs * n <= at_once and n * SPAN.value < 2 * depth), 4)
+    plan.launch(
+        few_rows.multiply_few_rows,
+        (programs,),
+        Options(warps=warps, registers=2048 // _WARPS_ON_A_MULTIPROCESSOR),
+        x=Strided(call.x.data, call.x.data.strides[:1]),
+        codes=Strided.of_rows(call.weights.data.view(torch.int16)),
+        scales=call.weights.scales.view(torch.int32),
+        output=Output(Target.of(call.results), varying(call.x.rows), call.weights.rows),
+        chunks=depth // STEP.value,
+    )
 
 
 def _arranged(plan: Plan, call: Product) -> Operand:

@@ -96,23 +96,30 @@ def load_blocks(codes: shared_memory_descriptor, HALF: constexpr) -> gl.tuple:
 def load_scales(scales: shared_memory_descriptor, HALF: constexpr) -> gl.tuple:
     """The four steps' scales, likewise. The loads of the other half are never made."""
     words = scales.load(_SCALES).reshape(4, 32, 2, 2).permute(3, 1, 0, 2).reshape(64, 4, 2).split()[HALF]
-    words = gl.convert_layout(words, gl.SliceLayout(2, _BLOCK), assert_trivial=True)
+    return widen_scales(gl.convert_layout(words, gl.SliceLayout(2, _BLOCK), assert_trivial=True))
+
+
+@gluon.jit
+def widen_scales(words: tensor) -> gl.tuple:
     return gl.inline_asm_elementwise(_WIDEN_SCALES, "=h,=h,=h,=h,r", [words], (gl.float16,) * 4, True, 1)
 
 
 @gluon.jit
-def widen(block: tensor, scale: tensor, DTYPE: constexpr, PRODUCT: constexpr) -> tensor:
-    """One step's [64, 64] weights."""
-    block = gl.convert_layout(block, _BLOCK, assert_trivial=True)
+def widen_nibbles(halfwords: tensor, scale: tensor, DTYPE: constexpr) -> tensor:
+    """[..., halfword] codes and their block's [..., 1] scale, as [..., halfword, 2, 2] values."""
     if DTYPE == gl.float16:
         scale = scale * _scale_factor(DTYPE)
     else:
         scale = (scale.to(gl.float32) * _scale_factor(DTYPE)).to(DTYPE)
     PTX: constexpr = _TO_FLOAT16 if DTYPE == gl.float16 else _TO_BFLOAT16
-    nibbles = gl.inline_asm_elementwise(
-        PTX, "=&r,=&r,=&r,=&r,r,r", [block, scale[:, :, None]], (scale.dtype,) * 4, True, 2
-    )
-    values = gl.join(gl.join(nibbles[0], nibbles[2]), gl.join(nibbles[1], nibbles[3]))
+    nibbles = gl.inline_asm_elementwise(PTX, "=&r,=&r,=&r,=&r,r,r", [halfwords, scale], (scale.dtype,) * 4, True, 2)
+    return gl.join(gl.join(nibbles[0], nibbles[2]), gl.join(nibbles[1], nibbles[3]))
+
+
+@gluon.jit
+def widen(block: tensor, scale: tensor, DTYPE: constexpr, PRODUCT: constexpr) -> tensor:
+    """One step's [64, 64] weights."""
+    values = widen_nibbles(gl.convert_layout(block, _BLOCK, assert_trivial=True), scale[:, :, None], DTYPE)
     # From [row, thread, word, halfword, nibble].
     values = values.reshape(64, 4, 2, 2, 4).permute(0, 2, 4, 1, 3).reshape(64, STEP)
     return gl.convert_layout(values, gl.DotOperandLayout(0, PRODUCT, 2), assert_trivial=True)
