@@ -245,7 +245,8 @@ GROWING = {
     "lean-scales": lambda length: lean(lengths=(3,), scale=1 / length),
     "dense": lambda length: Dense(1, length, heads=4, head_size=64),
     "dense-padded": lambda length: Dense(2, length, "padded", heads=4, head_size=64),
-    "table": lambda length: BlockTable((length,), heads=4, head_size=64, page_size=4, splits=length // 4),
+    # A server allocates its cache once.
+    "table": lambda length: BlockTable((length,), heads=4, head_size=64, page_size=4, pages=512, splits=length // 4),
     "merge-tokens-batch": lambda length: Merge(2, length - 999, 4, 64, tokens=2),
     "merge-batch": lambda length: Merge(2, length - 999, 4, 64),
 }

@@ -24,6 +24,7 @@ class BlockTable:
     kv_dtype: torch.dtype | None = None
     index_dtype: torch.dtype = torch.int32
     page_size: int = 16
+    pages: int | None = None  # in the cache; by default one more than the requests need
     # "flat" joins the pages into slots; "layered" has another layer's page after each of its own.
     layout: Literal["paged", "flat", "layered"] = "paged"
     splits: int = 4
@@ -36,7 +37,8 @@ class BlockTable:
         lengths = torch.tensor(self.lengths, dtype=torch.int64)
         if self.varying:
             lengths = (lengths * torch.rand(batch)).long()
-        pages, width = sum(-(-n // size) for n in self.lengths) + 1, max(self.lengths, default=0) // size + 2
+        pages = self.pages or sum(-(-n // size) for n in self.lengths) + 1
+        width = max(self.lengths, default=0) // size + 2
         in_use = torch.arange(width) * size < lengths[:, None]
         order = torch.randperm(pages)
         table = order[-1].repeat(batch, width)
