@@ -80,46 +80,53 @@ def attend_split(
     share = tl.cdiv(steps, splits)
 
     state = begin(BLOCK_HEADS)
-    for step in range(split * share, tl.minimum(split * share + share, steps)):
-        if IS_PREFILL:
-            positions = step * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
-            slots = tl.load(main.indices + first_index + positions, positions < length, -1)
-            valid = (slots >= 0) & (slots < main.cache.capacity)
-            starts = main.cache.data + slots.to(tl.int64)[:, None] * main.cache.block_stride
-        else:
-            # One loop serves both of decode's caches; a second would double the code and its compile time.
-            in_main = step < main_steps
-            positions = tl.where(in_main, step, step - main_steps) * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
-            kept = positions < tl.where(in_main, length, extra_length)
-            # Chosen apart: for AMD, Triton 3.6 aborts on a choice between pointers that already have offsets.
-            indices = tl.where(in_main, main.indices, extra.indices) + tl.where(in_main, first_index, first_extra_index)
-            slots = tl.load(indices + positions, kept, -1)
-            capacity = tl.where(in_main, main.cache.capacity, extra.cache.capacity)
-            valid = (slots >= 0) & (slots < capacity)
-            page_size = tl.where(in_main, main.cache.page_size, extra.cache.page_size)
-            block_stride = tl.where(in_main, main.cache.block_stride, extra.cache.block_stride)
-            cache = Pages(tl.where(in_main, main.cache.data, extra.cache.data), block_stride, page_size, capacity)
-            pages, rows = locate(cache, slots, valid)
-            starts = (pages + rows * tl.where(in_main, main.row_stride, extra.row_stride))[:, None]
-        if FORMAT.code_bits != EXTRA_FORMAT.code_bits:
-            if in_main:
-                keys, _ = load_keys(pages, rows, page_size, valid, FORMAT, ALIGNED, NATIVE_FP8)
+    # Two formats get a loop each: loads under a branch would not be pipelined.
+    MIXES: tl.constexpr = FORMAT.code_bits != EXTRA_FORMAT.code_bits
+    for loop in tl.static_range(2 if MIXES else 1):
+        start, stop = split * share, tl.minimum(split * share + share, steps)
+        if loop == 1:
+            start = tl.maximum(start, main_steps)
+        elif MIXES:
+            stop = tl.minimum(stop, main_steps)
+        for step in range(start, stop):
+            if IS_PREFILL:
+                positions = step * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
+                slots = tl.load(main.indices + first_index + positions, positions < length, -1)
+                valid = (slots >= 0) & (slots < main.cache.capacity)
+                starts = main.cache.data + slots.to(tl.int64)[:, None] * main.cache.block_stride
             else:
-                keys, _ = load_keys(pages, rows, page_size, valid, EXTRA_FORMAT, ALIGNED, NATIVE_FP8)
-        elif FORMAT.is_fp8:
-            keys, keys_rope = load_keys(pages, rows, page_size, valid, FORMAT, ALIGNED, NATIVE_FP8)
-        else:
-            keys = tl.load(starts + channels, valid[:, None], 0.0)
-            if rope_cache is not None:
-                rope_starts = address(rope_cache, (slots // page_size, slots % page_size))
-                keys_rope = tl.load(rope_starts[:, None] + tl.arange(0, 64)[None, :], valid[:, None], 0.0)
-            elif FORMAT.head_dim > 512:
-                keys_rope = tl.load(starts + rope_channels, valid[:, None], 0.0)
+                # Otherwise one serves both of decode's caches; a second would double the compile time.
+                in_main = loop == 0 if MIXES else step < main_steps
+                positions = tl.where(in_main, step, step - main_steps) * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
+                kept = positions < tl.where(in_main, length, extra_length)
+                # Chosen apart: for AMD, Triton 3.6 aborts on a choice between pointers that already have offsets.
+                indices = tl.where(in_main, main.indices, extra.indices) + tl.where(
+                    in_main, first_index, first_extra_index
+                )
+                slots = tl.load(indices + positions, kept, -1)
+                capacity = tl.where(in_main, main.cache.capacity, extra.cache.capacity)
+                valid = (slots >= 0) & (slots < capacity)
+                page_size = tl.where(in_main, main.cache.page_size, extra.cache.page_size)
+                block_stride = tl.where(in_main, main.cache.block_stride, extra.cache.block_stride)
+                cache = Pages(tl.where(in_main, main.cache.data, extra.cache.data), block_stride, page_size, capacity)
+                pages, rows = locate(cache, slots, valid)
+                starts = (pages + rows * tl.where(in_main, main.row_stride, extra.row_stride))[:, None]
+            if FORMAT.is_fp8:
+                keys, keys_rope = load_keys(
+                    pages, rows, page_size, valid, EXTRA_FORMAT if loop else FORMAT, ALIGNED, NATIVE_FP8
+                )
+            else:
+                keys = tl.load(starts + channels, valid[:, None], 0.0)
+                if rope_cache is not None:
+                    rope_starts = address(rope_cache, (slots // page_size, slots % page_size))
+                    keys_rope = tl.load(rope_starts[:, None] + tl.arange(0, 64)[None, :], valid[:, None], 0.0)
+                elif FORMAT.head_dim > 512:
+                    keys_rope = tl.load(starts + rope_channels, valid[:, None], 0.0)
 
-        scores = tl.dot(query, tl.trans(keys))
-        if FORMAT.head_dim > 512:
-            scores = tl.dot(query_rope, tl.trans(keys_rope), scores)
-        state = absorb(state, scores, scale, valid[None, :], keys)
+            scores = tl.dot(query, tl.trans(keys))
+            if FORMAT.head_dim > 512:
+                scores = tl.dot(query_rope, tl.trans(keys_rope), scores)
+            state = absorb(state, scores, scale, valid[None, :], keys)
 
     lines = row * heads.count + head_ids
     if splits == 1:
