@@ -31,8 +31,9 @@ test-slow: $(READY)
 
 test-frameworks: $(FRAMEWORKS:%=test-framework-%)
 
+# In the interpreter, even where there is a GPU.
 test-framework-%: $(FRAMEWORK_VENVS)/%/installed
-	$(FRAMEWORK_VENVS)/$*/bin/pytest tests/frameworks/$* $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(FRAMEWORK_VENVS)/$*/bin/pytest tests/frameworks/$* $(ARGS)
 
 bench: $(READY)
 	$(BIN)/dropin bench $(ARGS)

@@ -37,9 +37,9 @@ def change_installed(module: ModuleType, path: str, aliases: Mapping[str, Alias]
         _rebind(replaced, importers)
 
 
-def _overlay(module: ModuleType, path: str, aliases: Mapping[str, Alias], kernel: ModuleType) -> list[tuple[Any, Any]]:
-    """Returns each original with what took its place."""
-    alias, replaced = aliases[path], []
+def _overlay(module: ModuleType, path: str, aliases: Mapping[str, Alias], kernel: ModuleType) -> dict[str, Any]:
+    """Returns, by name, each original with what took its place."""
+    alias, replaced = aliases[path], {}
     for name in (*alias.names, *alias.overrides):
         original = _current(module, path, name, aliases)
         if name in alias.overrides:
@@ -48,7 +48,7 @@ def _overlay(module: ModuleType, path: str, aliases: Mapping[str, Alias], kernel
             new = _function(kernel, alias, path, name, original)
         setattr(module, name, new)
         if callable(original) and new is not original:
-            replaced.append((original, new))
+            replaced[name] = (original, new)
     for name in kernel.__all__ if alias.whole else alias.defaults:
         vars(module).setdefault(name, getattr(kernel, name))
     if alias.hook:
@@ -76,8 +76,10 @@ def _function(kernel: ModuleType, alias: Alias, path: str, name: str, original: 
     return ours if original is None else replace(path, name, original, ours, left, recipe)
 
 
-def _rebind(replaced: list[tuple[Any, Any]], importers: Iterable[str]) -> None:
-    by_identity = {id(original): new for original, new in replaced}
+def _rebind(replaced: dict[str, Any], importers: Iterable[str]) -> None:
+    by_identity = {id(original): new for original, new in replaced.values()}
+    # One placeholder may stand for several functions.
+    by_name = {(name, id(original)): new for name, (original, new) in replaced.items()}
     for path in importers:
         module = sys.modules.get(path)
         if not issubclass(type(module), ModuleType) or path.partition(".")[0] == "dropin":
@@ -87,4 +89,4 @@ def _rebind(replaced: list[tuple[Any, Any]], importers: Iterable[str]) -> None:
         for name, value in list(names.items()):
             # Where a re-exported function is defined, its neighbours use it in ways of their own.
             if id(value) in by_identity and getattr(value, "__module__", None) != path:
-                names[name] = by_identity[id(value)]
+                names[name] = by_name.get((name, id(value)), by_identity[id(value)])
