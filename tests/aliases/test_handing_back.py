@@ -48,6 +48,7 @@ def test_a_call_that_we_take_is_ours(flashinfer, x):
     [
         ((), {"new": 1}, "takes no new"),
         ((1.0, 16, False, True, 1), {}, "takes no new"),
+        ((1.0, 32, True), {}, "sf_vec_size must be 16"),
     ],
 )
 def test_what_we_lack_goes_to_the_original_with_one_warning(flashinfer, x, args, kwargs, reason):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from importlib import import_module
 from importlib.metadata import distributions, entry_points, packages_distributions, version
 from pathlib import Path
+from textwrap import shorten
 from types import ModuleType
 from typing import Any
 
@@ -92,7 +93,7 @@ def _module_report(path: str, alias: Alias) -> Iterator[str]:
         if isinstance(error, ModuleNotFoundError) and f"{path}.".startswith(f"{error.name}."):
             yield from _absence(path, alias)
         else:
-            yield f"  {path}: CANNOT BE IMPORTED: {' '.join(repr(error).split())}"
+            yield f"  {path}: CANNOT BE IMPORTED: {type(error).__name__}: {shorten(str(error), 160)}"
         return
     yield from (f"  {warning.message}" for warning in caught if str(warning.message).startswith("dropin "))
     if path not in overlay.ABSENT:

@@ -16,7 +16,6 @@ _CONVOLUTION = (
     "fused_causal_conv1d_update_decode",
     "fused_decode_sconv_metadata",
     "fused_extend_sconv_metadata",
-    "precompute_helion_decode_metadata",
     "precompute_helion_extend_metadata",
     "save_intermediate_conv_windows",
     "update_sconv_cache",
@@ -27,11 +26,16 @@ _CONVOLUTION_CONSTANTS = (
 )
 _CACHE_WRITERS = ("fused_draft_extend_sconv_cache", "fused_gather_scatter_to_sconv_cache")
 _SCONV_PATH = "sglang.kernels.ops.mamba.inkling_sconv_triton"
-_SCONV = Alias("sconv", _CONVOLUTION, _CONVOLUTION_CONSTANTS, stand_in=True)
 
 ALIASES = {
     "sglang.kernels.ops.attention.decode_attention": Alias("lean-attention", _DECODE, _DECODE_DEFAULTS, stand_in=True),
-    _SCONV_PATH: _SCONV,
-    "sglang.srt.models.inkling_common.kernels.sconv": _SCONV._replace(moved_to=_SCONV_PATH),
+    _SCONV_PATH: Alias("sconv", _CONVOLUTION, _CONVOLUTION_CONSTANTS, stand_in=True),
+    "sglang.srt.models.inkling_common.kernels.sconv": Alias(
+        "sconv",
+        (*_CONVOLUTION, "precompute_helion_decode_metadata"),
+        _CONVOLUTION_CONSTANTS,
+        stand_in=True,
+        moved_to=_SCONV_PATH,
+    ),
     "sglang.srt.models.inkling_common.sconv": Alias("sconv", _CACHE_WRITERS, stand_in=True),
 }
