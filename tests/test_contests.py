@@ -48,6 +48,22 @@ def test_another_output_earns_no_ratio(launch, output):
     assert "speedup" not in record and "WRONG relative L2 distance" in contest.describe("case", record)
 
 
+@pytest.mark.parametrize(("output", "is_right"), [(0.9, True), (1.2, False), (torch.nan, False)])
+def test_float32_judges_where_rounding_parts_the_outputs(launch, output, is_right):
+    entrants = steady(1, output, launch), {"stock": steady(2, 1.1)}
+    record = contest.hold(Contest("nvfp4", *entrants, exact_output=lambda: torch.ones(4)), NO_SETTING)
+    assert ("speedup" in record, "wrong" in record) == (is_right, not is_right)
+
+
+def test_a_busy_spell_does_not_count(launch):
+    def busy_but_for(turn, seconds):
+        times = iter([9.0] * (contest._WARM_RUNS + turn) + [seconds] + [9.0] * contest._ROUNDS)
+        return Entrant(lambda: (launch(), next(times))[1], lambda: torch.ones(4))
+
+    stock = {"late": busy_but_for(1, 3.0), "steady": steady(4.0)}
+    assert contest.hold(Contest("nvfp4", busy_but_for(4, 2.0), stock), NO_SETTING)["speedup"] == 1.5
+
+
 def test_a_model_that_fell_back_earns_no_ratio(load_kernel):
     load_kernel("nvfp4")
     record = contest.hold(Contest("nvfp4", steady(1), {"stock": steady(2)}), NO_SETTING)

@@ -1,9 +1,8 @@
 """Timing a whole model on these kernels beside each of its framework's own settings."""
 
+import math
 import re
-import statistics
 import time
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,9 +15,11 @@ from .paths import name_paths, watching_launches
 
 # A compiled model compiles in its first run, and may still capture graphs in its second.
 _WARM_RUNS = 2
-_ROUNDS = 5
-# A setting this much slower than the fastest in the first round is not timed again.
+_ROUNDS = 7
+# A setting this much slower than the fastest after two rounds is not timed again.
 _HOPELESS = 1.25
+# How much farther than stock we may be from a float32 model. Its weights are stock's, which adds a rounding to ours.
+_MOST_ERROR_RATIO = 1.5
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Contest:
     stock: Mapping[str, Entrant]
     # The largest relative L2 distance between outputs at which times are compared. Rounding adds up over the layers.
     most_distance: float = 0.05
+    # The stock model's output in float32, which judges instead where a model is so deep that rounding exceeds that.
+    exact_output: Callable[[], Tensor] | None = None
 
 
 def clock() -> float:
@@ -63,28 +66,40 @@ def hold(contest: Contest, skipped_settings: re.Pattern[str]) -> dict[str, Any]:
     with watching_launches(lambda launch: paths.add(launch.path)):
         _warm(contest.ours)
 
-    # In turns, so that a busy host or a hot card slows all alike.
-    times: dict[str, list[float]] = defaultdict(list)
-    contenders = list(stock)
-    for _ in range(_ROUNDS):
-        for name in contenders:
-            times[name].append(stock[name].time_step() * 1e6)
-        times[""].append(contest.ours.time_step() * 1e6)
-        contenders = [name for name in stock if times[name][0] <= _HOPELESS * min(times[other][0] for other in stock)]
-    peers = {name: {"us": statistics.median(times[name])} for name in stock}
-    record: dict[str, Any] = {"us": statistics.median(times[""]), "peers": peers, "failed_peers": failed}
+    ours, times = _fastest_runs(contest.ours, stock)
+    peers = {name: {"us": seconds * 1e6} for name, seconds in times.items()}
+    record: dict[str, Any] = {"us": ours * 1e6, "peers": peers, "failed_peers": failed}
     record["path"] = name_paths({path for path in paths if path})
     if not paths:
         return record | {"wrong": f"{contest.kernel} never ran"}
     if not peers:
         return record
     fastest = min(peers, key=lambda name: peers[name]["us"])
-    expected = stock[fastest].output().float()
-    distance = ((contest.ours.output().float() - expected).norm() / expected.norm()).item()
-    if not distance <= contest.most_distance:
+    output, expected = contest.ours.output(), stock[fastest].output()
+    distance = peers[fastest]["distance"] = _distance(output, expected)
+    agrees = distance <= contest.most_distance
+    if not agrees and contest.exact_output:
+        exact = contest.exact_output()
+        record["error"], peers[fastest]["error"] = _distance(output, exact), _distance(expected, exact)
+        agrees = record["error"] <= _MOST_ERROR_RATIO * peers[fastest]["error"]
+    if not agrees:
         return record | {"wrong": f"relative L2 distance {distance:.1e} from {fastest}"}
-    peers[fastest]["distance"] = distance
     return record | {"speedup": peers[fastest]["us"] / record["us"]}
+
+
+def _fastest_runs(ours: Entrant, stock: Mapping[str, Entrant]) -> tuple[float, dict[str, float]]:
+    """In turns, so that a hot card slows all alike. A busy host only adds time, and for seconds on end."""
+    our_best, best = math.inf, dict.fromkeys(stock, math.inf)
+    for turn in range(_ROUNDS):
+        for name, entrant in stock.items():
+            if turn < 2 or best[name] <= _HOPELESS * min(best.values()):
+                best[name] = min(best[name], entrant.time_step())
+        our_best = min(our_best, ours.time_step())
+    return our_best, best
+
+
+def _distance(output: Tensor, expected: Tensor) -> float:
+    return ((output.float() - expected.float()).norm() / expected.float().norm()).item()
 
 
 def _warm(entrant: Entrant) -> None:

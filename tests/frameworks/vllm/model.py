@@ -43,6 +43,5 @@ class Checkpoint:
         """Of the tokens that an engine chose greedily."""
         logits = self.model(torch.tensor([prompt + tokens[:-1]])).logits[0, -NEW_TOKENS:].log_softmax(-1)
         chosen = logits[range(NEW_TOKENS), tokens]
-        print("ERR", (torch.tensor(log_probabilities) - chosen).abs().max(), chosen, file=open("/tmp/fv/err", "a"))
         torch.testing.assert_close(torch.tensor(log_probabilities), chosen, rtol=0, atol=within)
         torch.testing.assert_close(chosen, logits.amax(-1), rtol=0, atol=2 * within)

@@ -93,20 +93,16 @@ def quantised(sizes: dict[str, Any], context: int, device: str, compiled: bool =
     stock, prompt = _model_and_prompt(sizes, context, device)
     _round_to_nvfp4(stock)
     dropin.install("transformers")
-    ours = type(stock).from_pretrained(
-        None,
-        config=copy.deepcopy(stock.config),
-        state_dict=stock.state_dict(),
-        quantization_config=dropin.NVFP4Config(),
-        dtype=stock.dtype,
-        device_map=device,
-        use_kernels=False,  # Transformers' default ones come from the Hub, and the stock model has none
-    )
+    ours = _reloaded(stock, stock.dtype, quantization_config=dropin.NVFP4Config())
     if not compiled:
         return Contest("nvfp4", _Generation(ours, prompt).entrant(), _eager_settings(stock, prompt))
     # On a GPU, `generate` compiles the steps of a model with a static cache, and replays them from a CUDA graph.
     our_entrant, stock_entrant = (_Generation(model, prompt, options=_STATIC).entrant() for model in (ours, stock))
-    return Contest("nvfp4", our_entrant, {"SDPA compiled": stock_entrant})
+
+    def exact_output() -> Tensor:
+        return _Generation(_reloaded(stock, torch.float32), prompt).entrant().output()
+
+    return Contest("nvfp4", our_entrant, {"SDPA compiled": stock_entrant}, exact_output=exact_output)
 
 
 def _model_and_prompt(sizes: dict[str, Any], context: int, device: str) -> tuple[Any, Tensor]:
@@ -116,6 +112,18 @@ def _model_and_prompt(sizes: dict[str, Any], context: int, device: str) -> tuple
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
         return model.eval(), torch.randint(config.vocab_size, (1, context))
+
+
+def _reloaded(model: Any, dtype: torch.dtype, **options: Any) -> Any:
+    return type(model).from_pretrained(
+        None,
+        config=copy.deepcopy(model.config),
+        state_dict=model.state_dict(),
+        dtype=dtype,
+        device_map=model.device,
+        use_kernels=False,  # Transformers' default ones come from the Hub, and the stock model has none
+        **options,
+    )
 
 
 def _eager_settings(model: Any, prompt: Tensor) -> dict[str, Entrant]:
