@@ -15,8 +15,9 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from dropin.project import ROOT
 
 PROMPTS, NEW_TOKENS = [[5, 6, 7, 8], list(range(20, 57))], 4
-OPTIONS = """--device cpu --attention-backend triton --sampling-backend pytorch --grammar-backend none --skip-tokenizer-init
---skip-server-warmup --disable-overlap-schedule --max-total-tokens 256 --context-length 64 --max-running-requests 2"""
+OPTIONS = """--device cpu --attention-backend triton --sampling-backend pytorch --grammar-backend none
+--skip-tokenizer-init --skip-server-warmup --disable-overlap-schedule
+--max-total-tokens 256 --context-length 64 --max-running-requests 2"""
 MOST_SECONDS = 400
 
 

@@ -17,7 +17,7 @@ def _wrapping(module: str, name: str) -> Maker:
 
 
 def _for_placeholder(name: str) -> Maker:
-    """Without its extensions, vLLM defines one that only raises. With them, a call that is handed back needs its own."""
+    """Without its extensions, vLLM defines one that only raises. With them, a handed-back call needs its own."""
     return lambda kernel, original: original if _adapter("gates", "has_extensions")() else getattr(kernel, name)
 
 
