@@ -35,7 +35,7 @@ def test_the_names_of_libraries_that_need_a_gpu_to_load(path):
 def test_ours_takes_every_call_that_sglang_makes():
     functions = {}
     for path in *CURRENT, *STOOD_IN:
-        for name in ALIASES[path].names:
+        for name in (*ALIASES[path].names, *ALIASES[path].overrides):
             function = getattr(import_module(path), name)
             functions[f"{path}.{name}"] = made.ours if (made := replacement_of(function)) else function
     calls = calls_to("sglang", functions)
@@ -50,7 +50,7 @@ def test_ours_takes_every_call_that_sglang_makes():
         "vsa.video_sparse_attn",
         "flashinfer.mm_fp4",
     } <= called
-    assert {path for path in CURRENT if path.startswith("sglang.") and ALIASES[path].names} <= {
+    assert {path for path in CURRENT if path.startswith("sglang.")} <= {
         target.rpartition(".")[0] for target in called
     }
 

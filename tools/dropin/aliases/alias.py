@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -38,6 +39,11 @@ class Alias(NamedTuple):
     whole: bool = False
     # The path that later releases have instead, so that `dropin doctor` misses this one only if both are absent.
     moved_to: str | None = None
+
+
+def imported_later(module: str, name: str) -> Callable[..., Any]:
+    """A function in `dropin.adapters`, whose modules import torch and their framework."""
+    return lambda *args: getattr(import_module(f"dropin.adapters.{module}"), name)(*args)
 
 
 def cuda_major() -> int:

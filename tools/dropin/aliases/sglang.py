@@ -1,6 +1,6 @@
 """SGLang's modules."""
 
-from .alias import Alias
+from .alias import Alias, imported_later
 
 _DECODE = ("decode_attention_fwd", "decode_attention_fwd_grouped", "decode_attention_fwd_normal")
 # SGLang sizes Lean's scratch by these, and a call that is handed back must find it as SGLang's kernel expects.
@@ -38,4 +38,11 @@ ALIASES = {
         moved_to=_SCONV_PATH,
     ),
     "sglang.srt.models.inkling_common.sconv": Alias("sconv", _CACHE_WRITERS, stand_in=True),
+    "sglang.srt.layers.quantization.marlin_utils_fp4": Alias(
+        "nvfp4",
+        overrides={
+            "prepare_nvfp4_layer_for_marlin": imported_later("sglang.nvfp4", "preparing"),
+            "apply_fp4_marlin_linear": imported_later("sglang.nvfp4", "applying"),
+        },
+    ),
 }

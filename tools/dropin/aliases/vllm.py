@@ -1,15 +1,14 @@
 """vLLM's modules. The adapters import vLLM, so each is imported only when vLLM asks for it."""
 
 from collections.abc import Callable
-from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from .alias import Alias, Maker
+from .alias import Alias, Maker, imported_later
 
 
 def _adapter(module: str, name: str) -> Callable[..., Any]:
-    return lambda *args: getattr(import_module(f"dropin.adapters.vllm.{module}"), name)(*args)
+    return imported_later(f"vllm.{module}", name)
 
 
 def _wrapping(module: str, name: str) -> Maker:
