@@ -14,6 +14,8 @@ Each launch may start while the one before it runs, but for the first.
 | `arrange_span` | At once | Before it starts |
 | `multiply_tiles` | In `follow_earlier_launch` | There too, so only the weights load early |
 | `add_splits` | When it ends | Before its first load |
+
+`multiply_few_rows` stands apart: it has no roles and no rings, and overlaps no launch.
 """
 
 from typing import Any, NamedTuple
