@@ -10,6 +10,7 @@ import torch
 
 import dropin
 from dropin import aliases
+from dropin.aliases import flash_mla as flash_mla_table
 from dropin.aliases import flashinfer as flashinfer_table
 from dropin.aliases import overlay
 from dropin.aliases.alias import Alias, CallsWith
@@ -82,9 +83,24 @@ def test_a_faster_original_is_left_and_the_gpu_is_not_asked_before_a_call(site, 
 
 
 def test_an_original_may_keep_only_the_calls_with_some_argument():
-    left = CallsWith("indices", lambda: "it is faster")
+    left = (CallsWith("indices", lambda: "it is faster"),)
     function = replace("server", "f", lambda q, indices=None: "theirs", lambda q, indices=None: "ours", left)
     assert [function(0), function(0, None), function(0, 1), function(0, indices=1)] == ["ours"] * 2 + ["theirs"] * 2
+
+
+@pytest.mark.parametrize(("major", "tokens", "is_left"), [(9, 3, True), (9, 2, False), (8, 3, False)])
+def test_a_wide_fp8_decode_is_left_where_flash_mla_has_one(monkeypatch, major, tokens, is_left):
+    def ours(q, indices=None, *, descale_q=None):
+        return q + 1
+
+    monkeypatch.setattr(flash_mla_table, "cuda_major", lambda: major)
+    left, q = flash_mla_table.LEFT["flash_mla_with_kvcache"], torch.zeros(1, tokens, 16, 8)
+    fork = replace("server", "f", lambda q, indices=None, descale_q=None: q, ours, left)
+    torch.compiler.reset()
+    traced = torch.compile(fork, fullgraph=True, backend="eager")
+    assert fork(q, descale_q=q).any() == traced(q, descale_q=q).any() != is_left
+    assert fork(q).all() and fork(q, q).all()
+    assert replace("server", "f", lambda q, indices=None: q, ours, left)(q, descale_q=q).all()
 
 
 def test_arguments_in_another_order_keep_their_meaning():
@@ -117,7 +133,7 @@ def refusing(runtime):
             raise runtime.UnsupportedError(f"x must have at most 2 rows, got {x.shape[0]}")
         return x * scale
 
-    return replace("server", "f", lambda x, scale=1, new=0: -x, ours, left=lambda: None)
+    return replace("server", "f", lambda x, scale=1, new=0: -x, ours, left=(lambda: None,))
 
 
 def test_a_refusal_warns_once_whatever_the_value(load_kernel):

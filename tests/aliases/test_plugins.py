@@ -90,7 +90,7 @@ def test_the_doctor_says_what_is_replaced_missed_and_handed_back(site, report, m
         f"{DECODE.replace('.', '/')}.py",
         "def decode_attention_fwd(q, novelty=None): ...\ndef decode_attention_fwd_normal(q): ...",
     )
-    site("flash_mla/__init__.py", "def flash_mla_sparse_fwd(): ...\ndef flash_mla_with_kvcache(q): ...")
+    site("flash_mla/__init__.py", "def flash_mla_sparse_fwd(): ...\ndef flash_mla_with_kvcache(q, indices): ...")
     site("flashinfer/__init__.py", "import its_absent_dependency")
     text = report()
     for expected in (

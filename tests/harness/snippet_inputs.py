@@ -8,6 +8,7 @@ from dropin import loading
 from dropin.project import ROOT
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LATENT_MODEL = "deepseek-ai/DeepSeek-V2-Lite-Chat"
 
 
 def bf16(*shape):
@@ -62,6 +63,15 @@ def _small_llama(_):
     return {}
 
 
+def _small_deepseek(_):
+    from transformers import DeepseekV2Config, DeepseekV2ForCausalLM
+
+    sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = DeepseekV2Config(**sizes, q_lora_rank=None, num_hidden_layers=1, first_k_dense_replace=1)
+    DeepseekV2ForCausalLM(config).bfloat16().save_pretrained(LATENT_MODEL)
+    return {}
+
+
 # A function that a snippet calls -> (the page's variables so far) -> more.
 INPUTS = {
     "flash_mla_sparse_fwd(q, kv, indices, sm_scale,": lambda _: {
@@ -84,5 +94,6 @@ INPUTS = {
     "fused_extend_sconv_metadata(": _sequences,
     "kernelize(": _model,
     SMALL_MODEL: _small_llama,
+    LATENT_MODEL: _small_deepseek,
     "build_vsa_metadata(": lambda _: {"grid": (5, 6, 7), "x": bf16(1, 2, 210, 64), "B": 1, "H": 2, "D": 64},
 }

@@ -128,9 +128,10 @@ def _fate(function: Any) -> str:
     if made is None:
         return "ours"
     fate = "replaced"
-    if made.left and (reason := made.left()):
-        if not isinstance(made.left, CallsWith):
-            return f"left, as {reason}"
-        fate = f"left with {made.left.argument}, as {reason}; otherwise replaced"
+    for left in made.left:
+        if reason := left():
+            if not isinstance(left, CallsWith):
+                return f"left, as {reason}"
+            fate = f"left with {left.argument}, as {reason}; otherwise replaced"
     lacked = lacked_keywords(made.original, made.ours)
     return f"{fate}, but HANDED BACK with {', '.join(lacked)}" if lacked else fate

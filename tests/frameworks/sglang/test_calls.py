@@ -50,9 +50,7 @@ def test_ours_takes_every_call_that_sglang_makes():
         "vsa.video_sparse_attn",
         "flashinfer.mm_fp4",
     } <= called
-    assert {path for path in CURRENT if path.startswith("sglang.")} <= {
-        target.rpartition(".")[0] for target in called
-    }
+    assert {path for path in CURRENT if path.startswith("sglang.")} <= {target.rpartition(".")[0] for target in called}
 
 
 def test_the_doctor_misses_nothing(capsys):

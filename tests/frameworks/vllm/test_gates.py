@@ -57,7 +57,7 @@ def test_a_gate_stays_shut(pretend, capability, options):
 def test_blackwell_keeps_its_own_kernels(pretend, capability, is_left):
     pretend(capability)
     for function in flashmla.flash_mla_with_kvcache, flashmla.flash_mla_sparse_fwd:
-        assert bool(replacement_of(function).left()) == is_left
+        assert any(reason() for reason in replacement_of(function).left) == is_left
 
 
 def test_batch_invariance_keeps_vllms_kernels(pretend, monkeypatch):
@@ -65,7 +65,15 @@ def test_batch_invariance_keeps_vllms_kernels(pretend, monkeypatch):
     monkeypatch.setitem(vars(envs), "VLLM_BATCH_INVARIANT", True)
     assert not flashmla.is_flashmla_dense_supported()[0]
     for function in flashmla.flash_mla_with_kvcache, triton_decode_attention.decode_attention_fwd:
-        assert "VLLM_BATCH_INVARIANT" in replacement_of(function).left()
+        assert "VLLM_BATCH_INVARIANT" in replacement_of(function).left[0]()
+
+
+def test_a_wide_fp8_decode_reaches_the_extension(monkeypatch):
+    extension = SimpleNamespace(fwd_kvcache_mla_fp8=lambda *_: ("out", "lse"))
+    monkeypatch.setattr(torch.ops, "_flashmla_extension_C", extension, raising=False)
+    q, one = torch.zeros(1, 1, 128, 576), torch.ones(1)
+    results = flashmla.flash_mla_with_kvcache_fp8(q, None, None, None, 512, None, None, descale_q=one, descale_k=one)
+    assert results == ("out", "lse")
 
 
 def test_a_call_that_we_lack_reaches_the_extension_through_vllms_wrapper(monkeypatch):

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
 
 BLOCK = 16
@@ -12,7 +13,7 @@ BLOCK = 16
 _DEPTH_MULTIPLE = 64
 
 
-def arranged(nvfp4: ModuleType, layer: nn.Module) -> dict[str, Tensor]:
+def arranged(nvfp4: ModuleType, layer: Any) -> dict[str, Tensor]:
     """The new values of a loaded layer's parameters."""
     codes, scales = layer.weight.data, layer.weight_scale.data.view(torch.uint8)
     if missing := -2 * codes.shape[1] % _DEPTH_MULTIPLE:

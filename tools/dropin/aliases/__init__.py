@@ -12,9 +12,9 @@ framework at its top: its functions do that when they run.
             # upstream's parameters and no catch-all, so that a new keyword is noticed. It raises
             # NotImplementedError, before it writes anything, to hand a call back.
             adapters={"decode": _decode},
-            # For a name whose original should sometimes keep every call: `() -> reason or None`. It is asked at the
-            # first call, since looking at the GPU any sooner would break a server that forks. `CallsWith` narrows it.
-            left={"decode": _faster_on_blackwell},
+            # For a name whose original should sometimes keep every call: each is `() -> reason or None`, asked at the
+            # first call, since looking at the GPU any sooner would break a server that forks. `CallsWith` narrows one.
+            left={"decode": (_faster_on_blackwell,)},
             # Gates and the like, replaced outright with no handing back: `(kernel, original) -> anything`.
             overrides={"is_supported": lambda kernel, original: lambda: (True, None)},
             # Runs last, once the module has been imported: `(module) -> None`.

@@ -14,10 +14,11 @@ Reason = Callable[[], str | None]
 
 @dataclass(frozen=True)
 class CallsWith:
-    """A reason that holds only for the calls that give this argument."""
+    """A reason that holds only for the calls that give this argument, and whose first argument passes `narrower`."""
 
     argument: str
     reason: Reason
+    narrower: Callable[[Any], bool] | None = None
 
     def __call__(self) -> str | None:
         return self.reason()
@@ -29,7 +30,7 @@ class Alias(NamedTuple):
     # Only added if the module lacks them, since the framework, and the calls that we hand back, rely on its own.
     defaults: tuple[str, ...] = ()
     adapters: Mapping[str, Maker] = {}
-    left: Mapping[str, Reason] = {}
+    left: Mapping[str, tuple[Reason, ...]] = {}
     overrides: Mapping[str, Maker] = {}
     hook: Callable[[ModuleType], None] | None = None
     # Whether a module that is not installed is made up, with its parents. A string names the kernel's submodule that

@@ -48,6 +48,6 @@ ALIASES = {
     "fastvideo_kernel.triton_kernels.fused_compress_topk": _vsa(("fused_block_mean", "fused_topk_mask")),
     "fastvideo_kernel.vsa_utils": _vsa((*_TILING, "_canonicalize_device"), ("VSA_TILE_SIZE",)),
     "fastvideo.layers.quantization.nvfp4_config": Alias(
-        "nvfp4", _ROW_SPLIT, left=dict.fromkeys(_ROW_SPLIT, faster_on_blackwell), stand_in="row_split"
+        "nvfp4", _ROW_SPLIT, left=dict.fromkeys(_ROW_SPLIT, (faster_on_blackwell,)), stand_in="row_split"
     ),
 }

@@ -15,7 +15,7 @@ def faster_on_blackwell() -> str | None:
     return "FlashInfer's product runs on this GPU's FP4 tensor cores" if cuda_major() >= 10 else None
 
 
-_LEFT = {"mm_fp4": faster_on_blackwell}
+_LEFT = {"mm_fp4": (faster_on_blackwell,)}
 _QUANTIZATION = Alias("nvfp4", _QUANTIZERS, ("SfLayout",), stand_in=True)
 
 # Only the modules that re-export these. FlashInfer's MXFP4 functions call them where they are defined.

@@ -10,8 +10,10 @@ from .alias import CallsWith, Reason
 
 # Written out for each signature, since passing twenty keywords on through `**kwargs` takes two microseconds.
 _SOURCE = """
-def make(_ours, _defaults, _is_left, _with_care, _hand_back):
+def make(_ours, _defaults, _holds, _narrower, _leave, _with_care, _hand_back):
     def call({parameters}):
+        if {is_left}:
+            return _leave(({values}), _more, _unknown)
         if {is_unusual}:
             return _with_care(({values}), _more, _unknown)
         try:
@@ -47,7 +49,13 @@ def lacked_keywords(original: Any, ours: Any) -> list[str]:
     return [one.name for one in _named(parameters_of(original)) if one.name not in [one.name for one in mine]]
 
 
-def chooser(title: str, original: Any, ours: Any, left: Reason | None) -> Any:
+def reasons_that_apply(original: Any, left: tuple[Reason, ...]) -> tuple[Reason, ...]:
+    """Only some forks have a given argument."""
+    names = [one.name for one in parameters_of(original)]
+    return tuple(reason for reason in left if not isinstance(reason, CallsWith) or reason.argument in names)
+
+
+def chooser(title: str, original: Any, ours: Any, left: tuple[Reason, ...]) -> Any:
     from torch.compiler import assume_constant_result, is_compiling
 
     mine, theirs = parameters_of(ours), _positional(parameters_of(original))
@@ -63,9 +71,8 @@ def chooser(title: str, original: Any, ours: Any, left: Reason | None) -> Any:
     later_names = tuple(theirs[agreed:])
     takes_any_position = agreed == len(_positional(mine)) and any(one.kind == one.VAR_POSITIONAL for one in mine)
     takes_any_keyword = any(one.kind == one.VAR_KEYWORD for one in mine)
-    deciding = names.index(left.argument) if isinstance(left, CallsWith) else None
     warned: set[str] = set()
-    verdict: list[bool] = []
+    verdicts: dict[int, bool] = {}
 
     # torch.compile runs these two as it traces, and keeps them out of the graph.
     @assume_constant_result
@@ -76,10 +83,10 @@ def chooser(title: str, original: Any, ours: Any, left: Reason | None) -> Any:
             warnings.warn(f"dropin hands this call of {title} to the original: {reason}", stacklevel=1)
 
     @assume_constant_result
-    def is_left() -> bool:
-        if not verdict:
-            verdict.append(left is not None and left() is not None)
-        return verdict[0]
+    def holds(number: int) -> bool:
+        if number not in verdicts:
+            verdicts[number] = left[number]() is not None
+        return verdicts[number]
 
     def as_given(values: tuple, more: tuple, unknown: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         leading = 0
@@ -88,10 +95,12 @@ def chooser(title: str, original: Any, ours: Any, left: Reason | None) -> Any:
         rest = zip(names[leading:], values[leading:], strict=True)
         return (*values[:leading], *more), {**{name: x for name, x in rest if x is not _NOT_GIVEN}, **unknown}
 
+    def leave(values: tuple, more: tuple, unknown: dict[str, Any]) -> Any:
+        args, kwargs = as_given(values, more, unknown)
+        return original(*args, **kwargs)
+
     def with_care(values: tuple, more: tuple, unknown: dict[str, Any]) -> Any:
         args, kwargs = as_given(values, more, unknown)
-        if is_left() and (deciding is None or not (values[deciding] is None or values[deciding] is _NOT_GIVEN)):
-            return original(*args, **kwargs)
         if more and not takes_any_position:
             # The original may also take these, or else will say what is wrong with them.
             if len(more) > len(later_names) or any(name in kwargs for name in later_names[: len(more)]):
@@ -121,11 +130,20 @@ def chooser(title: str, original: Any, ours: Any, left: Reason | None) -> Any:
             _THREAD.is_in_original = False
 
     scope: dict[str, Any] = {}
-    exec(_source(named, agreed, left is not None), globals(), scope)
-    return scope["make"](ours, tuple(one.default for one in named), is_left, with_care, hand_back)
+    exec(_source(named, agreed, left), globals(), scope)
+    narrower = tuple(getattr(reason, "narrower", None) for reason in left)
+    return scope["make"](ours, tuple(one.default for one in named), holds, narrower, leave, with_care, hand_back)
 
 
-def _source(named: list[Parameter], agreed: int, may_be_left: bool) -> str:
+def _condition(number: int, reason: Reason, named: list[Parameter]) -> str:
+    holds = f"_holds({number})"
+    if not isinstance(reason, CallsWith):
+        return holds
+    narrower = f" and _narrower[{number}]({named[0].name})" if reason.narrower else ""
+    return f"({reason.argument} is not _NOT_GIVEN and {reason.argument} is not None and {holds}{narrower})"
+
+
+def _source(named: list[Parameter], agreed: int, left: tuple[Reason, ...]) -> str:
     parameters = [f"{one.name}=_NOT_GIVEN" for one in named]
     missing = [f"{one.name} is _NOT_GIVEN" for one in named if one.default is one.empty]
     arguments = [
@@ -135,7 +153,8 @@ def _source(named: list[Parameter], agreed: int, may_be_left: bool) -> str:
     ]
     return _SOURCE.format(
         parameters=", ".join([*parameters[:agreed], "*_more", *parameters[agreed:], "**_unknown"]),
-        is_unusual=" or ".join(["_more", "_unknown", *missing, *["_is_left()"] * may_be_left]),
+        is_left=" or ".join(_condition(number, reason, named) for number, reason in enumerate(left)) or "False",
+        is_unusual=" or ".join(["_more", "_unknown", *missing]),
         values="".join(f"{one.name}, " for one in named),
         arguments=", ".join(arguments),
     )

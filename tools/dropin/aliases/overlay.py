@@ -64,7 +64,7 @@ def _current(module: ModuleType, path: str, name: str, aliases: Mapping[str, Ali
 
 
 def _function(kernel: ModuleType, alias: Alias, path: str, name: str, original: Any) -> Any:
-    adapter, left = alias.adapters.get(name), alias.left.get(name)
+    adapter, left = alias.adapters.get(name), alias.left.get(name, ())
     recipe = (kernel, name, adapter, left)
     if earlier := replacement_of(original):  # re-exported from another aliased module
         if earlier.recipe == recipe:

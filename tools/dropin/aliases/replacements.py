@@ -6,13 +6,13 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from .alias import Reason
-from .handing_back import chooser
+from .handing_back import chooser, reasons_that_apply
 
 
 class Replacement(NamedTuple):
     original: Callable[..., Any]
     ours: Callable[..., Any]
-    left: Reason | None
+    left: tuple[Reason, ...]
     # What `ours` was made from. Modules that share an original and a recipe share its replacement.
     recipe: object
 
@@ -25,11 +25,12 @@ def replacement_of(function: Any) -> Replacement | None:
 
 
 def replace(
-    path: str, name: str, original: Any, ours: Any, left: Reason | None = None, recipe: object = None
+    path: str, name: str, original: Any, ours: Any, left: tuple[Reason, ...] = (), recipe: object = None
 ) -> Callable[..., Any]:
     for function, made in _REPLACEMENTS.items():
         if made.original is original and recipe is not None and made.recipe == recipe:
             return function
+    left = reasons_that_apply(original, left)
     function = chooser(f"{path}.{name}", original, ours, left)
     function.__code__ = function.__code__.replace(co_name=name)
     for attribute in dir(original):

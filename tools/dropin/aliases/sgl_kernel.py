@@ -5,8 +5,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .alias import Alias
-from .flash_mla import LEFT, needs_its_own_schedule
+from .alias import Alias, Reason, cuda_major
+from .flash_mla import LEFT, SPARSE_ON_BLACKWELL, needs_its_own_schedule, wide_fp8_decodes
 
 _PATH = "sgl_kernel.flash_mla"
 
@@ -72,13 +72,16 @@ def _prefill(mla: ModuleType, original: Any) -> Callable[..., Any]:
     return flash_mla_sparse_fwd
 
 
-def _can_schedule() -> str | None:
+def _has_extension() -> bool:
     """The module imports even if its extension does not."""
-    return None if getattr(sys.modules[_PATH], "_flashmla_import_error", None) else needs_its_own_schedule()
+    return not getattr(sys.modules[_PATH], "_flashmla_import_error", None)
 
 
 _ADAPTERS = {"get_mla_metadata": _metadata, "flash_mla_with_kvcache": _decode, "flash_mla_sparse_fwd": _prefill}
-
-ALIASES = {
-    _PATH: Alias("flash-mla", tuple(_ADAPTERS), adapters=_ADAPTERS, left={**LEFT, "get_mla_metadata": _can_schedule}),
+_LEFT: dict[str, tuple[Reason, ...]] = {
+    **LEFT,
+    "get_mla_metadata": (lambda: needs_its_own_schedule() if _has_extension() else None,),
+    "flash_mla_with_kvcache": (SPARSE_ON_BLACKWELL, wide_fp8_decodes(lambda: _has_extension() and cuda_major() == 9)),
 }
+
+ALIASES = {_PATH: Alias("flash-mla", tuple(_ADAPTERS), adapters=_ADAPTERS, left=_LEFT)}

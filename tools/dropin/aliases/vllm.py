@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from .alias import Alias, Maker, imported_later
+from .flash_mla import wide_fp8_decodes
 
 
 def _adapter(module: str, name: str) -> Callable[..., Any]:
@@ -31,16 +32,20 @@ _ATTENTION = (
     "flash_mla_sparse_fwd",
     "flash_mla_with_kvcache",
 )
-_FP8 = ("flash_mla_with_kvcache_fp8", "get_mla_metadata_dense_fp8")
-_LEFT = dict.fromkeys((*_ATTENTION, "flash_mla_with_kvcache_fp8"), _adapter("gates", "flash_mla_is_left"))
+_ALL_LEFT = (_adapter("gates", "flash_mla_is_left"),)
+_LEFT = dict.fromkeys(_ATTENTION, _ALL_LEFT)
+_FP8_LEFT = {
+    "flash_mla_with_kvcache_fp8": (*_ALL_LEFT, wide_fp8_decodes(_adapter("gates", "has_fp8_decode"))),
+    "get_mla_metadata_dense_fp8": (_adapter("gates", "fp8_schedule_is_left"),),
+}
 _SCHEMES = "vllm.model_executor.layers.quantization.compressed_tensors.schemes"
 
 ALIASES = {
     "vllm.third_party.flashmla.flash_mla_interface": Alias("flash-mla", _ATTENTION, left=_LEFT, whole=True),
     "vllm.v1.attention.ops.flashmla": Alias(
         "flash-mla",
-        (*_ATTENTION, *_FP8),
-        left={**_LEFT, "get_mla_metadata_dense_fp8": _adapter("gates", "fp8_schedule_is_left")},
+        (*_ATTENTION, *_FP8_LEFT),
+        left=_LEFT | _FP8_LEFT,
         overrides={
             "FlashMLASchedMeta": _for_placeholder("FlashMLASchedMeta"),
             "get_mla_metadata": _for_placeholder("get_mla_metadata"),
@@ -56,7 +61,7 @@ ALIASES = {
         "lean-attention",
         ("decode_attention_fwd",),
         adapters={"decode_attention_fwd": _paged_decode},
-        left={"decode_attention_fwd": _adapter("gates", "batch_invariance")},
+        left={"decode_attention_fwd": (_adapter("gates", "batch_invariance"),)},
     ),
     "vllm.model_executor.kernels.linear": Alias(
         "nvfp4",

@@ -37,8 +37,12 @@ def flash_mla_is_left() -> str | None:
     return "vLLM's kernels use Blackwell's tensor cores" if major() == 10 else batch_invariance()
 
 
+def has_fp8_decode() -> bool:
+    return has_extensions() and major() == 9
+
+
 def fp8_schedule_is_left() -> str | None:
-    return "a decode that is handed back needs vLLM's own schedule" if has_extensions() and major() == 9 else None
+    return "a decode that is handed back needs vLLM's own schedule" if has_fp8_decode() else None
 
 
 def dense_support(original: Support) -> Support:

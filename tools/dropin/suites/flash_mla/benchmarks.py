@@ -39,6 +39,14 @@ def _bind_flash_mla(peer: ModuleType, problem: Problem) -> Call:
     return lambda: [getattr(peer, problem.function)(*positional, **options)[0]]
 
 
+def _bind_flash_mla_fp8(peer: ModuleType, problem: Problem) -> Call:
+    options = dict(problem.arguments)
+    _, tokens, heads, _ = options["q"].shape
+    schedule = peer.get_mla_metadata(options["cache_seqlens"], tokens * heads, 1, is_fp8_kvcache=True)
+    options["tile_scheduler_metadata"], options["num_splits"] = schedule
+    return lambda: [peer.flash_mla_with_kvcache(**options)[0]]
+
+
 # DeepSeek's CUDA kernels, as SGLang builds them.
 _FLASH_MLA = Peer("FlashMLA", "sgl_kernel.flash_mla", _bind_flash_mla)
 
@@ -132,7 +140,9 @@ def dense(
 def dense_fp8(kernel: ModuleType, **sizes: Any) -> Workload:
     plain = dense(kernel, **sizes)
     outputs = plain.problem.arguments["q"][..., :512].nbytes
-    return Workload(in_fp8(kernel, plain.problem), plain.flops, bytes=(plain.bytes + outputs) // 2, peers=[])
+    peers = [Peer(_FLASH_MLA.name, _FLASH_MLA.module, _bind_flash_mla_fp8)]
+    # FlashMLA rounds the softmax's weights to FP8.
+    return Workload(in_fp8(kernel, plain.problem), plain.flops, (plain.bytes + outputs) // 2, peers, most_distance=0.1)
 
 
 def varlen(kernel: ModuleType, heads: int, kv_heads: int, head_dim: int, train: bool, length: int = 8192) -> Workload:
