@@ -135,7 +135,7 @@ def test_only_those_named_and_more_later():
 
 
 def test_an_unknown_name_installs_nothing():
-    with pytest.raises(ValueError, match=r"names must be among .*flash-mla.*got 'flash'"):
+    with pytest.raises(ValueError, match=r"names must be .*flash-mla.*got 'flash'"):
         dropin.install("vsa", "flash")
     assert aliases._FINDER not in sys.meta_path
 

@@ -108,6 +108,13 @@ def test_the_doctor_says_what_is_replaced_missed_and_handed_back(site, report, m
         assert re.search(expected, text), text
 
 
+def test_the_doctor_reports_only_what_the_switch_chooses(site, report, monkeypatch):
+    monkeypatch.setenv("DROPIN_KERNELS", "sconv,")
+    site("flash_mla/__init__.py", "def flash_mla_sparse_fwd(): ...")
+    text = report()
+    assert "flash_mla: not in DROPIN_KERNELS" in text and "replaced" not in text
+
+
 def test_the_doctor_misses_no_path_that_an_older_one_stands_for(site, report):
     site("sglang/__init__.py")
     site("sglang/srt/models/inkling_common/kernels/sconv.py", "def causal_conv1d(x): ...")

@@ -46,16 +46,25 @@ def _report() -> Iterator[str]:
 
     packages = list(dict.fromkeys(path.partition(".")[0] for path in ALIASES))
     installed = [package for package in packages if is_installed(package)]
+    chosen = _reported_paths()
     # As in SGLang's workers, since its wrapper of FlashMLA cannot be imported without one.
-    install_paths(path for path in ALIASES if path.partition(".")[0] in (*installed, "flash_mla"))
+    install_paths(path for path in chosen if path.partition(".")[0] in (*installed, "flash_mla"))
     owners = packages_distributions()
     for package in installed:
         yield ""
         yield f"{package}: {', '.join(f'{owner} {version(owner)}' for owner in owners.get(package, ())) or 'found'}"
         for path in (path for path in ALIASES if path.partition(".")[0] == package):
-            yield from _module_report(path, ALIASES[path])
+            yield from _module_report(path, ALIASES[path]) if path in chosen else [f"  {path}: not in {SWITCH}"]
     yield ""
     yield f"Not installed: {', '.join(package for package in packages if package not in installed) or 'none'}"
+
+
+def _reported_paths() -> list[str]:
+    """With the switch off or wrong, all that it could turn on."""
+    try:
+        return chosen_paths() or list(ALIASES)
+    except ValueError:
+        return list(ALIASES)
 
 
 def _plugins() -> str:

@@ -25,10 +25,8 @@ def chosen_paths() -> list[str]:
         return []
     if value.lower() in ("1", "true", "on", "all"):
         return list(ALIASES)
-    try:
-        return [path for name in value.split(",") for path in paths_of(name.strip())]
-    except ValueError as error:
-        raise ValueError(f"{SWITCH} must be 0, 1, or names between commas; {error}") from None
+    wanted = f"{SWITCH} must be 0, 1, or names between commas"
+    return [path for name in value.replace(",", " ").split() for path in paths_of(name, wanted)]
 
 
 def is_installed(package: str) -> bool:

@@ -5,6 +5,7 @@ from unittest import TestCase
 import pytest
 import torch
 from sglang.srt.layers.linear import MergedColumnParallelLinear
+from sglang.srt.layers.logits_processor import should_apply_lm_head_quant_method
 from sglang.srt.layers.quantization import fp4_utils, marlin_utils_fp4, modelopt_quant
 from sglang.srt.layers.quantization.compressed_tensors.schemes.compressed_tensors_w4a16_nvfp4 import (
     CompressedTensorsW4A16Fp4,
@@ -50,6 +51,8 @@ def loaded(name, weights, dtype=torch.bfloat16):
         for key, tensor in (weight.for_modelopt() if "modelopt" in name else weight.for_compressed_tensors()).items():
             layer.weight_loader_v2(getattr(layer, key), tensor, part)
     method.process_weights_after_loading(layer)
+    # Or, as an output head, SGLang would multiply by the raw codes.
+    assert "modelopt" not in name or should_apply_lm_head_quant_method(layer, method)
     apply = method.apply if "modelopt" in name else method.apply_weights
     return lambda x, bias=None: apply(layer, x, bias)
 
@@ -83,7 +86,7 @@ def test_a_product_with_a_new_argument_stays_marlins(monkeypatch):
 
 
 def test_weights_that_marlin_repacked_go_to_it():
-    """Without a GPU, only its op's fake can answer. Ours would refuse int32."""
+    """Without a GPU, only its op's fake can answer. Ours would refuse these scales."""
     with torch.device("meta"):
         x, weight = torch.zeros(1, 128).bfloat16(), torch.zeros(8, 128).int()
     assert marlin_utils_fp4.apply_fp4_marlin_linear(x, weight, weight, None, weight, 64, 128).shape == (1, 64)

@@ -43,7 +43,7 @@ class HostPlatform(import_module("vllm.platforms.cuda").CudaPlatformBase):
     manual_seed_all = set_device = classmethod(lambda cls, _: None)
 
 
-torch.accelerator.empty_host_cache = lambda: None
+torch.accelerator.empty_cache = torch.accelerator.empty_host_cache = lambda: None
 torch.accelerator.max_memory_allocated = torch.accelerator.current_device_index = lambda *_: 0
 
 # Layers and the compiler's passes look these up, and never call them here.

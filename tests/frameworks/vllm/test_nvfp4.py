@@ -4,11 +4,12 @@ import pytest
 import torch
 from vllm import distributed, envs
 from vllm.compilation.caching import compute_env_and_config_hashes
-from vllm.config import KernelConfig, VllmConfig, set_current_vllm_config
+from vllm.config import KernelConfig, LoadConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.model_executor.layers.quantization.modelopt import ModelOptNvFp4Config
+from vllm.model_executor.model_loader.reload import direct
 
 import dropin
 
@@ -43,11 +44,16 @@ def one_rank(tmp_path_factory):
 def loaded(method, weights, dtype=torch.bfloat16):
     depth, widths = 2 * weights[0].codes.shape[1], [len(weight.codes) for weight in weights]
     layer = MergedColumnParallelLinear(depth, widths, params_dtype=dtype, quant_config=METHODS[method](), prefix="up")
+    direct.record_checkpoint_layout(layer)
+    return filled(layer, method, weights)
+
+
+def filled(layer, method, weights):
     for part, weight in enumerate(weights):
         tensors = weight.for_modelopt() if "modelopt" in method else weight.for_compressed_tensors()
         if "weights only" not in method:
             tensors["input_scale" if "modelopt" in method else "input_global_scale"] = torch.tensor(2.0)
-        for name, tensor in {**tensors, "bias": torch.randn(widths[part]).to(dtype)}.items():
+        for name, tensor in {**tensors, "bias": torch.randn(len(weight.codes))}.items():
             parameter = getattr(layer, name)
             parameter.weight_loader(parameter, tensor, part)
     layer.quant_method.process_weights_after_loading(layer)
@@ -65,6 +71,20 @@ def test_a_fused_layer_with_a_bias(one_rank, method, depth, factors, dtype):
     assert layer.weight.shape == (160, 64)
     with pytest.raises(ValueError, match="codes"):
         layer(x[..., :-16])
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("depth", [128, 80])
+def test_a_reload_refills_the_memory_that_graphs_read(one_rank, method, depth):
+    def weights(*factors):
+        return [Weight.random(rows, depth, factor) for rows, factor in zip((24, 136), factors, strict=True)]
+
+    layer, x = loaded(method, weights(0.02, 0.02)), torch.randn(3, depth).bfloat16()
+    captured = [tensor.data for tensor in (layer.weight, layer.weight_scale, layer.row_factors)]
+    for new in weights(0.01, 0.04), weights(0.03, 0.02), weights(0.01, 0.01):
+        direct.begin_direct_reload(layer)
+        assert_is_product(filled(layer, method, new)(x)[0], x, new, layer.bias)
+        assert all(map(torch.Tensor.is_set_to, captured, (layer.weight, layer.weight_scale, layer.row_factors)))
 
 
 def test_one_graph_serves_every_batch(one_rank, compile_whole):
@@ -103,6 +123,11 @@ def test_a_users_choice_stands(monkeypatch, use_a16):
     assert chosen(use_a16, linear_backend_per_quant={scheme: "marlin"}) == "MarlinNvFp4LinearKernel"
     monkeypatch.setitem(vars(envs), "VLLM_DISABLED_KERNELS", [OURS])
     assert chosen(use_a16) == "MarlinNvFp4LinearKernel"
+
+
+def test_preloaded_weights_stay_with_the_kernel_that_arranged_them():
+    with set_current_vllm_config(VllmConfig(load_config=LoadConfig(load_format="ipc_cache"))):
+        assert type(linear.init_nvfp4_linear_kernel(use_a16=True)) is linear.MarlinNvFp4LinearKernel
 
 
 def test_humming_gives_way_unless_it_quantises_inputs_or_must_be_invariant(monkeypatch):

@@ -1,6 +1,5 @@
 """An NVFP4 linear layer as vLLM and SGLang hold it for Marlin, on `linear_fp4`. Activations stay in 16 bits."""
 
-from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -13,22 +12,23 @@ BLOCK = 16
 _DEPTH_MULTIPLE = 64
 
 
-def arranged(nvfp4: ModuleType, layer: Any) -> dict[str, Tensor]:
-    """The new values of a loaded layer's parameters."""
+def arranged(nvfp4: ModuleType, layer: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """A loaded layer's codes, scales and factors."""
     codes, scales = layer.weight.data, layer.weight_scale.data.view(torch.uint8)
     if missing := -2 * codes.shape[1] % _DEPTH_MULTIPLE:
         codes, scales = pad(codes, (0, missing // 2)), pad(scales, (0, missing // BLOCK))
-    alpha = layer.weight_global_scale.data.float()
-    if (of_parts := getattr(layer, "weight_scale_2", None)) is not None:
-        alpha = factors_by_row(alpha, of_parts.data, layer.logical_widths)
-    return {"weight": codes, "weight_scale": nvfp4.block_scale_interleave(scales), "weight_global_scale": alpha}
+    return codes, nvfp4.block_scale_interleave(scales), factors_by_row(layer, getattr(layer, "weight_scale_2", None))
 
 
-def factors_by_row(shared: Tensor, of_parts: Tensor, widths: Sequence[int]) -> Tensor:
-    """Each fused projection's own global scale, where they differ. Marlin takes one, so servers keep only `shared`."""
-    if of_parts.shape != (len(widths),) or (of_parts == shared).all() or not (of_parts > 0).all():
-        return shared
-    return torch.cat([factor.expand(width) for factor, width in zip(of_parts.float(), widths, strict=True)])
+def factors_by_row(layer: Any, of_parts: Tensor | None) -> Tensor:
+    """Each fused projection's own global scale, where known. Marlin takes one, so servers keep only the largest.
+
+    The shape never depends on the values, since a reload must refill the memory that CUDA graphs read.
+    """
+    if of_parts is None or of_parts.shape != (len(layer.logical_widths),) or not (of_parts > 0).all():
+        return layer.weight_global_scale.data.float().expand(len(layer.weight)).clone()
+    parts = zip(of_parts.data.float(), layer.logical_widths, strict=True)
+    return torch.cat([factor.expand(width) for factor, width in parts])
 
 
 def padded_input(x: Tensor, depth: int) -> Tensor:

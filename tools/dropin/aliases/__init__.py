@@ -49,21 +49,23 @@ def install(*names: str) -> None:
         names: kernels, such as "flash-mla", or import paths, such as "flashinfer". With none, all of them.
             "transformers", which counts only when named, makes `from_pretrained` keep NVFP4 checkpoints in 4 bits.
     """
-    paths = {path for name in names if name != _TRANSFORMERS for path in paths_of(name)} if names else set(ALIASES)
+    wanted = f"names must be {_TRANSFORMERS}, kernels or import paths"
+    paths = {path for name in names if name != _TRANSFORMERS for path in paths_of(name, wanted)}
     if _TRANSFORMERS in names:
         from ..adapters.transformers.nvfp4.registration import register
 
         register()
-    install_paths(paths)
+    install_paths(paths if names else ALIASES)
 
 
 def install_paths(paths: Iterable[str]) -> None:
     _FINDER.add({path: ALIASES[path] for path in paths})
 
 
-def paths_of(name: str) -> list[str]:
+def paths_of(name: str, wanted: str) -> list[str]:
+    """`wanted` begins the error."""
     paths = [path for path, alias in ALIASES.items() if name == alias.kernel or f"{path}.".startswith(f"{name}.")]
     if not paths:
         known = sorted({name for path, alias in ALIASES.items() for name in (alias.kernel, path.partition(".")[0])})
-        raise ValueError(f"names must be among {', '.join(known)}, their modules, or {_TRANSFORMERS}, got {name!r}")
+        raise ValueError(f"{wanted}: any of {', '.join(known)} or their modules, got {name!r}")
     return paths

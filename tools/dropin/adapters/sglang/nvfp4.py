@@ -22,8 +22,10 @@ def preparing(nvfp4: ModuleType, original: Callable[..., None]) -> Callable[...,
         if reason := _unknown_arguments(marlin, others) or _why_not(layer):
             note_fallback("an NVFP4 linear layer", reason)
             return original(layer, **others)
-        for name, value in arranged(nvfp4, layer).items():
-            setattr(layer, name, nn.Parameter(value, requires_grad=False))
+        codes, scales, factors = arranged(nvfp4, layer)
+        # SGLang tells an arranged output head by its int32, and would multiply by any other as it stands.
+        tensors = (nn.Parameter(x, requires_grad=False) for x in (codes.view(torch.int32), scales, factors))
+        layer.weight, layer.weight_scale, layer.weight_global_scale = tensors
         layer.workspace = None
 
     return prepare_nvfp4_layer_for_marlin
@@ -43,13 +45,14 @@ def applying(nvfp4: ModuleType, original: Callable[..., Tensor]) -> Callable[...
         **others: Any,
     ) -> Tensor:
         """Ours always sums in float32, which `use_fp32_reduce=False` allows but does not demand."""
-        # Marlin repacks into int32, which MXFP4 layers and those that we left to it then hold.
-        if weight.dtype != torch.uint8:
+        # MXFP4 layers have one, and so have those that we left to Marlin.
+        if workspace is not None:
             tensors = (input, weight, weight_scale, weight_global_scale, workspace)
             return original(*tensors, size_n, size_k, bias, use_fp32_reduce, **others)
         if others:
             raise TypeError(f"dropin's apply_fp4_marlin_linear takes no {', '.join(others)}")
-        return nvfp4.linear_fp4(padded_input(input, size_k), weight, weight_scale, weight_global_scale, bias)
+        x, codes = padded_input(input, size_k), weight.view(torch.uint8)
+        return nvfp4.linear_fp4(x, codes, weight_scale, weight_global_scale, bias)
 
     return apply_fp4_marlin_linear
 

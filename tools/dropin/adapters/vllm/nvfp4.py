@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from vllm import envs
+from vllm.config import get_current_vllm_config_or_none
 from vllm.logger import init_logger
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.quantization.utils.quant_utils import kNvfp4Dynamic
@@ -35,12 +36,13 @@ class DropinNvFp4LinearKernel(linear.NvFp4LinearKernel):
         return None
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
-        for name, value in arranged(_NVFP4, layer).items():
+        # The factors get a name of their own, since a reload would shrink vLLM's parameter to one value, and move it.
+        for name, value in zip(("weight", "weight_scale", "row_factors"), arranged(_NVFP4, layer), strict=True):
             replace_parameter(layer, name, value)
 
     def apply_weights(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         x = padded_input(x, layer.input_size_per_partition)
-        return _NVFP4.linear_fp4(x, layer.weight, layer.weight_scale, layer.weight_global_scale, bias)
+        return _NVFP4.linear_fp4(x, layer.weight, layer.weight_scale, layer.row_factors, bias)
 
 
 def choosing_ours(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,12 +60,15 @@ def choosing_ours(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _gives_way(chosen: Any, use_a16: bool) -> bool:
+    config = get_current_vllm_config_or_none()
     return (
         # On Hopper, vLLM puts Humming in Marlin's place.
         type(chosen) in (linear.MarlinNvFp4LinearKernel, linear.HummingNvFp4LinearKernel)
         and (use_a16 or chosen.executed_activation_key(kNvfp4Dynamic) is None)
         and linear._get_linear_backend(quantization="nvfp4_w4a16" if use_a16 else "nvfp4_w4a4") == "auto"
         and not envs.VLLM_BATCH_INVARIANT
+        # The daemon of `vllm preload` loads no plugin, and has arranged the weights for vLLM's own choice.
+        and (config is None or config.load_config.load_format != "ipc_cache")
         and DropinNvFp4LinearKernel.__name__ not in envs.VLLM_DISABLED_KERNELS
         and DropinNvFp4LinearKernel.is_supported()[0]
     )
@@ -84,7 +89,6 @@ def keep_scales_of_parts(module: ModuleType) -> None:
         of_parts = 1 / layer.weight_global_scale.data
         original(self, layer)
         if isinstance(self.kernel, DropinNvFp4LinearKernel):
-            alpha = factors_by_row(layer.weight_global_scale.data, of_parts, layer.logical_widths)
-            replace_parameter(layer, "weight_global_scale", alpha)
+            replace_parameter(layer, "row_factors", factors_by_row(layer, of_parts))
 
     scheme.process_weights_after_loading = process_weights_after_loading
