@@ -15,7 +15,7 @@ from dropin.__main__ import main
 from dropin.project import ROOT
 from dropin.requirements import RequirementError, require_torch_and_triton
 
-from .harness.processes import run_python
+from .harness.processes import for_any_folder, run_python
 
 RECORD = {"us": 1.0, "peers": {"Peer": {"us": 2.0}}, "speedup": 2.0}
 REPORT = json.dumps({"device": "Some card", "versions": {}, "cases": {"kernel/case": RECORD}})
@@ -93,9 +93,9 @@ def test_a_closed_pipe_takes_one_line(tmp_path, unbuffered):
     reader, writer = os.pipe()
     os.close(reader)
     command = [sys.executable, "-m", "dropin", "build", ROOT, "--out", tmp_path]
-    environment = os.environ | {"PYTHONUNBUFFERED": unbuffered}
+    environment = for_any_folder(os.environ) | {"PYTHONUNBUFFERED": unbuffered}
     with open(writer) as pipe:
-        process = subprocess.run(command, cwd=ROOT / "tools", env=environment, stdout=pipe, stderr=subprocess.PIPE)
+        process = subprocess.run(command, env=environment, stdout=pipe, stderr=subprocess.PIPE)
     assert (process.returncode, process.stderr) == (1, b"stopped, because the pipe for the output was closed\n")
 
 

@@ -5,10 +5,10 @@ import textwrap
 import pytest
 
 from dropin import aliases
-from dropin.aliases import ALIASES, overlay
+from dropin.aliases import PACKAGES, overlay
 from dropin.aliases.finder import Finder
 
-FRAMEWORKS = {path.partition(".")[0] for path in ALIASES} | {"server"}
+FRAMEWORKS = {*PACKAGES, "server"}
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def site(load_kernel, monkeypatch, tmp_path):
 
     load_kernel("nvfp4")  # it adds a finder for old pickles, which must outlast this test
     monkeypatch.setattr(sys, "meta_path", [OnlyFromSite(finder) for finder in sys.meta_path])
-    monkeypatch.setattr(aliases, "_FINDER", Finder())
+    monkeypatch.setattr(aliases, "_FINDER", Finder(PACKAGES))
     monkeypatch.setattr(overlay, "load", load_kernel)
     monkeypatch.setattr(overlay, "ABSENT", {})
     real = forget()

@@ -88,7 +88,7 @@ def test_an_original_may_keep_only_the_calls_with_some_argument():
     assert [function(0), function(0, None), function(0, 1), function(0, indices=1)] == ["ours"] * 2 + ["theirs"] * 2
 
 
-@pytest.mark.parametrize(("major", "tokens", "is_left"), [(9, 3, True), (9, 2, False), (8, 3, False)])
+@pytest.mark.parametrize(("major", "tokens", "is_left"), [(9, 2, True), (9, 1, False), (8, 2, False)])
 def test_a_wide_fp8_decode_is_left_where_flash_mla_has_one(monkeypatch, major, tokens, is_left):
     def ours(q, indices=None, *, descale_q=None):
         return q + 1
@@ -179,6 +179,14 @@ def test_names_imported_earlier_are_reached(site):
     user = importlib.import_module("flashinfer.user")
     dropin.install("flashinfer")
     assert replacement_of(user.quantize) and user.quantize is importlib.import_module("flashinfer").fp4_quantize
+
+
+def test_an_original_that_the_user_took_earlier_stays_so(site):
+    site("flashinfer/__init__.py", FLASHINFER)
+    site("server.py", "from flashinfer import fp4_quantize")
+    user = importlib.import_module("server")
+    dropin.install("flashinfer")
+    assert user.fp4_quantize is replacement_of(importlib.import_module("flashinfer").fp4_quantize).original
 
 
 def test_names_taken_in_a_circular_import_are_reached(site):

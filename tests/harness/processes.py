@@ -7,10 +7,13 @@ import sys
 from dropin.project import ROOT
 
 
-def run_python(*arguments, environment=None, cwd=ROOT, under=()):
-    environment = dict(os.environ if environment is None else environment)
+def for_any_folder(environment):
     inherited = [os.path.abspath(entry) for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry]
-    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tools"), *inherited])
+    return {**environment, "PYTHONPATH": os.pathsep.join([str(ROOT / "tools"), *inherited])}
+
+
+def run_python(*arguments, environment=None, cwd=ROOT, under=()):
+    environment = for_any_folder(os.environ if environment is None else environment)
     command = [*under, sys.executable, *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, check=False)
 

@@ -8,6 +8,7 @@ import re
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -37,6 +38,8 @@ def main():
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         os.chdir(folder)
+        # For a model on a GPU, Transformers would fetch its own default kernels from the Hub.
+        stack.enter_context(mock.patch("transformers.modeling_utils.kernelize"))
         for name in kernel_names() if device == "cpu" else ():
             stack.enter_context(loading.load(name)._runtime.rehearsal.rehearsing())
         for page in pages():

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .aliases import ALIASES, install_paths, overlay
+from .aliases import ALIASES, PACKAGES, install_paths, overlay
 from .aliases.alias import Alias, CallsWith
 from .aliases.handing_back import lacked_keywords
 from .aliases.replacements import replacement_of
@@ -44,8 +44,7 @@ def _report() -> Iterator[str]:
         yield f"The kernels cannot run, so every framework is left as it is: {error}"
         return
 
-    packages = list(dict.fromkeys(path.partition(".")[0] for path in ALIASES))
-    installed = [package for package in packages if is_installed(package)]
+    installed = [package for package in PACKAGES if is_installed(package)]
     chosen = _reported_paths()
     # As in SGLang's workers, since its wrapper of FlashMLA cannot be imported without one.
     install_paths(path for path in chosen if path.partition(".")[0] in (*installed, "flash_mla"))
@@ -56,7 +55,7 @@ def _report() -> Iterator[str]:
         for path in (path for path in ALIASES if path.partition(".")[0] == package):
             yield from _module_report(path, ALIASES[path]) if path in chosen else [f"  {path}: not in {SWITCH}"]
     yield ""
-    yield f"Not installed: {', '.join(package for package in packages if package not in installed) or 'none'}"
+    yield f"Not installed: {', '.join(package for package in PACKAGES if package not in installed) or 'none'}"
 
 
 def _reported_paths() -> list[str]:

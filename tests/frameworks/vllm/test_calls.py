@@ -13,7 +13,7 @@ from ...harness.processes import output_of
 from ..calls import calls_to, is_defined, why_unbound
 
 TARGETS = [f"{path}.{name}" for path, alias in ALIASES.items() for name in (*alias.names, *alias.overrides)]
-OPS = "vllm.v1.attention.ops.flashmla"
+BACKEND = "vllm.v1.attention.backends.mla.flashmla_sparse"
 
 
 def current(target):
@@ -46,9 +46,9 @@ def test_ours_has_every_parameter_of_the_original(target):
 def test_a_late_install_tells_the_placeholders_apart():
     """Without its extensions, vLLM gives one function that raises all these names."""
     script = f"""
-from {OPS} import FlashMLASchedMeta, flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
-import dropin
+import dropin, {BACKEND}
 dropin.install("vllm")
+from {BACKEND} import FlashMLASchedMeta, flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
 print(flash_mla_sparse_fwd.__name__, flash_mla_with_kvcache.__name__)
 print(type(get_mla_metadata()[0]) is FlashMLASchedMeta is dropin.load("flash-mla").FlashMLASchedMeta)
 from vllm.third_party.flashmla.flash_mla_interface import flash_mla_with_kvcache

@@ -37,7 +37,8 @@ _TABLES = (flash_mla, sgl_kernel, sglang, vllm, fastvideo, flashinfer)
 ALIASES = {path: alias for table in _TABLES for path, alias in table.ALIASES.items()}
 
 _TRANSFORMERS = "transformers"
-_FINDER = Finder()
+PACKAGES = tuple(dict.fromkeys(path.partition(".")[0] for path in ALIASES))
+_FINDER = Finder(PACKAGES)
 
 
 def install(*names: str) -> None:

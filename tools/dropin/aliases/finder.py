@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -14,18 +14,21 @@ from .alias import Alias
 
 
 class Finder(MetaPathFinder):
-    def __init__(self) -> None:
+    def __init__(self, packages: Iterable[str]) -> None:
         self.aliases: dict[str, Alias] = {}
+        self.packages = frozenset(packages)
 
     def add(self, aliases: Mapping[str, Alias]) -> None:
         added = aliases.keys() - self.aliases.keys()
         self.aliases.update(aliases)
         if aliases and self not in sys.meta_path:
             sys.meta_path.insert(0, self)
+        # Only the frameworks' own: a program that took an original beforehand may mean to compare with it.
+        importers = [name for name in list(sys.modules) if name.partition(".")[0] in self.packages]
         # Children first, as in an import, since a package re-exports what they define.
         for path in sorted(added & sys.modules.keys(), reverse=True):
             if sys.modules[path] is not None:
-                overlay.change_installed(sys.modules[path], path, self.aliases, importers=list(sys.modules))
+                overlay.change_installed(sys.modules[path], path, self.aliases, importers)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in self.aliases and not self.stands_in_for(name):

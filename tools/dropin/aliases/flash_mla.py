@@ -7,7 +7,7 @@ from .alias import Alias, CallsWith, Reason, cuda_major
 
 _VARIABLE_LENGTH = ("flash_attn_varlen_func", "flash_attn_varlen_kvpacked_func", "flash_attn_varlen_qkvpacked_func")
 # Query tokens times heads.
-_MOST_FP8_ROWS = 32
+_MOST_FP8_ROWS = 16
 
 
 def faster_on_blackwell() -> str | None:
@@ -20,7 +20,7 @@ def needs_its_own_schedule() -> str | None:
 
 
 def wide_fp8_decodes(has_its_kernel: Callable[[], bool]) -> CallsWith:
-    """Ours widens the whole cache again for each tile of rows."""
+    """FlashMLA multiplies in FP8. Ours widens to float16, which pays only while reading the cache takes longest."""
 
     def reason() -> str | None:
         return f"FlashMLA's FP8 decode is faster beyond {_MOST_FP8_ROWS} rows a request" if has_its_kernel() else None
