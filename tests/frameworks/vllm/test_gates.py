@@ -11,7 +11,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.ops import flashmla, triton_decode_attention
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
-from dropin.aliases.replacements import replacement_of
+from dropin.aliases.replacements import replace, replacement_of
 
 
 def backend(asked=None, head_size=576, cache="auto", **options):
@@ -72,8 +72,9 @@ def test_a_wide_fp8_decode_reaches_the_extension(monkeypatch):
     extension = SimpleNamespace(fwd_kvcache_mla_fp8=lambda *_: ("out", "lse"))
     monkeypatch.setattr(torch.ops, "_flashmla_extension_C", extension, raising=False)
     q, one = torch.zeros(1, 1, 128, 576), torch.ones(1)
-    results = flashmla.flash_mla_with_kvcache_fp8(q, None, None, None, 512, None, None, descale_q=one, descale_k=one)
-    assert results == ("out", "lse")
+    # Made afresh, since a replacement remembers the first GPU that it met.
+    decode = replace("vllm", "decode", *replacement_of(flashmla.flash_mla_with_kvcache_fp8)[:3])
+    assert decode(q, None, None, None, 512, None, None, descale_q=one, descale_k=one) == ("out", "lse")
 
 
 def test_a_call_that_we_lack_reaches_the_extension_through_vllms_wrapper(monkeypatch):
