@@ -9,18 +9,12 @@ import torch
 from sglang.srt.layers.attention import dsa_backend, flashmla_backend
 from sglang.srt.model_executor.forward_mode import ForwardMode
 
+from ..instances import with_fields
 from .attention import assert_close, attend, keys_at
 
 pytestmark = pytest.mark.filterwarnings("ignore:dropin stands in")
 
 HEADS, PAGE, TOPK, SCALE = 16, 64, 64, 0.05
-
-
-def backend_of(kind, **attributes):
-    """Their constructors need a GPU."""
-    backend = object.__new__(kind)
-    vars(backend).update(attributes)
-    return backend
 
 
 @pytest.fixture
@@ -38,7 +32,7 @@ def test_the_dense_backend(monkeypatch, drafts, as_for_a_graph, is_fp8):
     cache, lengths, tokens = torch.randn(4 * PAGE, 1, 576).to(dtype), torch.tensor([70, 9]), max(drafts, 1)
     slots = torch.arange(4 * PAGE, dtype=torch.int32).view(4, PAGE)[[2, 0, 3, 1]].view(2, -1)
     buffers = {"kv_indices": (4, 3), "mla_metadata": (132, 8), "num_splits": (5,)}
-    backend = backend_of(
+    backend = with_fields(
         flashmla_backend.FlashMLABackend,
         **{f"cuda_graph_{name}": torch.ones(shape, dtype=torch.int32) for name, shape in buffers.items()},
         **dict.fromkeys(("cuda_graph_mla_metadata_view", "_eager_kv_indices_buf", "speculative_step_id")),
@@ -83,7 +77,7 @@ def test_the_sparse_backend_decodes_a_cache_that_sglang_wrote(mla, size, kv_form
     keys, q = torch.randn(2, PAGE, 1, size).bfloat16(), torch.randn(2, HEADS, size).bfloat16()
     cache = dsa_backend.quantize_k_cache(keys, dv=512)
     indices, lengths = torch.randperm(2 * PAGE).int().view(2, TOPK), torch.full((2,), TOPK, dtype=torch.int32)
-    backend = backend_of(
+    backend = with_fields(
         dsa_backend.DeepseekSparseAttnBackend,
         dsa_index_topk=TOPK,
         dsa_kv_cache_store_fp8=True,
@@ -106,7 +100,7 @@ def test_the_sparse_backend_decodes_a_cache_that_sglang_wrote(mla, size, kv_form
 def test_the_sparse_backend_prefills():
     kv, q = torch.randn(128, 1, 576).bfloat16(), torch.randn(2, HEADS, 576).bfloat16()
     indices = torch.randperm(128).int().view(2, TOPK)
-    backend = backend_of(dsa_backend.DeepseekSparseAttnBackend, flashmla_sparse_head_padding=64)
+    backend = with_fields(dsa_backend.DeepseekSparseAttnBackend, flashmla_sparse_head_padding=64)
     out = backend._forward_flashmla_sparse(q, kv, 512, indices, SCALE)
     assert_close(out, attend(q, keys_at(kv, indices), SCALE)[0])
 

@@ -17,6 +17,8 @@ from vllm.v1.worker.workspace import init_workspace_manager, reset_workspace_man
 
 import dropin
 
+from ..instances import with_fields
+
 pytestmark = pytest.mark.filterwarnings("error:dropin hands")
 
 SCALE, PAGE = 0.05, 64
@@ -24,12 +26,6 @@ SCALE, PAGE = 0.05, 64
 
 def integers(*values):
     return torch.tensor(values, dtype=torch.int32)
-
-
-def with_fields(cls, **fields):
-    instance = object.__new__(cls)
-    vars(instance).update(fields)
-    return instance
 
 
 def assert_attends(out, q, keys, sink=None):

@@ -1,5 +1,7 @@
 """FastVideo's entry points for block-sparse attention."""
 
+from typing import Any
+
 from torch import Tensor
 
 from .op import ATTEND, BY_INDICES, BY_MAP, ByIndices, ByMap
@@ -47,11 +49,8 @@ def block_sparse_attn_128(
     logical_variable_block_sizes_128: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`block_sparse_attn` with blocks of 128 slots. The keywords are FastVideo's names for the two before them."""
-    if logical_block_map_128 is not None:
-        block_map = _renamed("block_map", block_map, logical_block_map_128)
-    if logical_variable_block_sizes_128 is not None:
-        variable_block_sizes = _renamed("variable_block_sizes", variable_block_sizes, logical_variable_block_sizes_128)
-    return ATTEND(BY_MAP(ByMap(q, k, v, block_map, variable_block_sizes, 128, bshd=False)))
+    selection = _either(block_map, variable_block_sizes, logical_block_map_128, logical_variable_block_sizes_128)
+    return ATTEND(BY_MAP(ByMap(q, k, v, *selection, 128, bshd=False)))
 
 
 def block_sparse_attn_256(
@@ -65,11 +64,8 @@ def block_sparse_attn_256(
     logical_variable_block_sizes_256: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`block_sparse_attn` with blocks of 256 slots. The keywords are FastVideo's names for the two before them."""
-    if logical_block_map_256 is not None:
-        block_map = _renamed("block_map", block_map, logical_block_map_256)
-    if logical_variable_block_sizes_256 is not None:
-        variable_block_sizes = _renamed("variable_block_sizes", variable_block_sizes, logical_variable_block_sizes_256)
-    return ATTEND(BY_MAP(ByMap(q, k, v, block_map, variable_block_sizes, 256, bshd=False)))
+    selection = _either(block_map, variable_block_sizes, logical_block_map_256, logical_variable_block_sizes_256)
+    return ATTEND(BY_MAP(ByMap(q, k, v, *selection, 256, bshd=False)))
 
 
 def block_sparse_attn_128_bshd(
@@ -83,11 +79,8 @@ def block_sparse_attn_128_bshd(
     logical_variable_block_sizes_128: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`block_sparse_attn_128` for [batch, length, heads, d]. The log-sum-exp stays [batch, heads, length]."""
-    if logical_block_map_128 is not None:
-        block_map = _renamed("block_map", block_map, logical_block_map_128)
-    if logical_variable_block_sizes_128 is not None:
-        variable_block_sizes = _renamed("variable_block_sizes", variable_block_sizes, logical_variable_block_sizes_128)
-    return ATTEND(BY_MAP(ByMap(q, k, v, block_map, variable_block_sizes, 128, bshd=True)))
+    selection = _either(block_map, variable_block_sizes, logical_block_map_128, logical_variable_block_sizes_128)
+    return ATTEND(BY_MAP(ByMap(q, k, v, *selection, 128, bshd=True)))
 
 
 def block_sparse_attn_256_bshd(
@@ -101,14 +94,13 @@ def block_sparse_attn_256_bshd(
     logical_variable_block_sizes_256: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`block_sparse_attn_256` for [batch, length, heads, d]. The log-sum-exp stays [batch, heads, length]."""
-    if logical_block_map_256 is not None:
-        block_map = _renamed("block_map", block_map, logical_block_map_256)
-    if logical_variable_block_sizes_256 is not None:
-        variable_block_sizes = _renamed("variable_block_sizes", variable_block_sizes, logical_variable_block_sizes_256)
-    return ATTEND(BY_MAP(ByMap(q, k, v, block_map, variable_block_sizes, 256, bshd=True)))
+    selection = _either(block_map, variable_block_sizes, logical_block_map_256, logical_variable_block_sizes_256)
+    return ATTEND(BY_MAP(ByMap(q, k, v, *selection, 256, bshd=True)))
 
 
-def _renamed(name: str, given: Tensor | None, logical: Tensor) -> Tensor:
-    if given is not None:
-        raise TypeError(f"{name} must be given once, got it also under FastVideo's name, which begins logical_{name}")
-    return logical
+def _either(block_map: Any, sizes: Any, logical_map: Any, logical_sizes: Any) -> tuple[Any, Any]:
+    """The map and the sizes, under whichever name each was given."""
+    for name, given, logical in ("block_map", block_map, logical_map), ("variable_block_sizes", sizes, logical_sizes):
+        if given is not None and logical is not None:
+            raise TypeError(f"{name} must be given once, got it also as FastVideo's logical_{name}_*")
+    return block_map if logical_map is None else logical_map, sizes if logical_sizes is None else logical_sizes
