@@ -111,7 +111,7 @@ def set_timer(monkeypatch):
 
     def set_times(*times):
         turns = itertools.cycle(times)
-        monkeypatch.setattr("dropin.bench.time_call", lambda call, use_graph: (next(turns), call()))
+        monkeypatch.setattr("dropin.bench.time_call", lambda call, *_: (next(turns), call()))
         monkeypatch.setattr("dropin.bench.host_microseconds", lambda calls: 20.0)
 
     return set_times

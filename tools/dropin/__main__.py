@@ -31,13 +31,14 @@ def _check(options: argparse.Namespace) -> None:
 
 def _bench(options: argparse.Namespace) -> None:
     from .bench import bench, chart_saved
+    from .sweep import sweep
 
     if not options.saved:
-        bench(options.pattern, options.skip, options.json, options.chart)
-    elif options.chart and not options.json:
+        (sweep if options.sweep else bench)(options.pattern, options.skip, options.json, options.chart)
+    elif options.chart and not (options.json or options.sweep):
         chart_saved(options.pattern, options.saved, options.chart)
     else:
-        sys.exit("--saved needs --chart, and takes no --json")
+        sys.exit("--saved needs --chart, and takes no --json or --sweep")
 
 
 def _overhead(options: argparse.Namespace) -> None:
@@ -84,6 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--json", type=Path, help="write every figure to this file")
     command.add_argument("--chart", type=Path, help="draw the speed against each peer in an SVG, PNG or PDF")
     command.add_argument("--saved", type=Path, nargs="+", help="time nothing, and chart these files from --json")
+    command.add_argument("--sweep", action="store_true", help="walk each operation's axes, and flag the slow calls")
     command.set_defaults(run=_bench)
 
     command = commands.add_parser(

@@ -16,14 +16,15 @@ from torch import Tensor
 from tqdm import tqdm
 
 from . import contest
-from .files import require_writable, write_whole
-from .loading import choose_device, load, local_builds
+from .files import require_writable
+from .loading import load, local_builds
 from .parity import ParityError
 from .paths import name_paths, recording_paths
 from .problem import judge
+from .reports import new_report, save_report
 from .requirements import RequirementError, require_framework
 from .suites import kernel_cases, matching, models
-from .timing import alias_ratio, card_limits, host_microseconds, peak_memory, time_call
+from .timing import MILLISECONDS_A_CASE, alias_ratio, card_limits, host_microseconds, peak_memory, time_call
 from .workload import Call, Workload
 
 # The host is timed on many short calls, but on only one of those that hide it anyway.
@@ -39,21 +40,12 @@ def bench(
         from .chart import draw_chart, require_drawable  # before the long run, since matplotlib is optional
 
         require_drawable(chart_path)
-    device = choose_device()
     cases = matching(pattern, kernel_cases("benchmarks") | models.cases())
-    if device != "cuda":
-        sys.exit("dropin bench needs a GPU, with TRITON_INTERPRET unset; dropin check runs without one")
+    report = new_report()
     peak_flops, peak_bytes = card_limits()
-    card = torch.cuda.get_device_name()
-    print(f"{card}: matmul {peak_flops / 1e12:.0f} TFLOP/s, copy {peak_bytes / 1e9:.0f} GB/s")
+    print(f"{report['device']}: matmul {peak_flops / 1e12:.0f} TFLOP/s, copy {peak_bytes / 1e9:.0f} GB/s")
     records: dict[str, dict[str, Any]] = {}
-    report = {
-        "device": card,
-        "versions": {package: import_module(package).__version__ for package in ("torch", "triton")},
-        "peak_flops": peak_flops,
-        "peak_bytes": peak_bytes,
-        "cases": records,
-    }
+    report |= {"peak_flops": peak_flops, "peak_bytes": peak_bytes, "cases": records}
     with local_builds():
         for name, case in tqdm(cases.items(), unit="case"):
             torch.manual_seed(0)
@@ -63,11 +55,10 @@ def bench(
             elif lack := _lack_of(case.framework):
                 tqdm.write(f"{name:<52} skipped: {lack}")
             else:
-                records[name] = contest.hold(case.make(device), skipped_peers)
+                records[name] = contest.hold(case.make("cuda"), skipped_peers)
                 tqdm.write(contest.describe(name, records[name]))
                 gc.collect()  # a model's modules and hooks may refer to one another
-            if json_path:
-                write_whole(json_path, f"{json.dumps(report, indent=1)}\n".encode())
+            save_report(report, json_path)
     if wrong := [name for name, record in records.items() if "wrong" in record]:
         sys.exit(f"wrong results: {', '.join(wrong)}")
     if chart_path:
@@ -126,7 +117,9 @@ def _saved_report(path: Path) -> dict[str, Any]:
     return report
 
 
-def race(kernel: ModuleType, workload: Workload, skipped_peers: re.Pattern[str]) -> dict[str, Any]:
+def race(
+    kernel: ModuleType, workload: Workload, skipped_peers: re.Pattern[str], milliseconds: int = MILLISECONDS_A_CASE
+) -> dict[str, Any]:
     """Time the peers, then the kernel. A result that misses the reference or any peer earns no speed-up."""
     problem = workload.problem
     peers, peer_outputs, failed_peers = {}, {}, {}
@@ -134,7 +127,7 @@ def race(kernel: ModuleType, workload: Workload, skipped_peers: re.Pattern[str])
         if skipped_peers.search(peer.name) or not find_spec(peer.module.partition(".")[0]):
             continue
         try:
-            figures, results = _measure(peer.bind(import_module(peer.module), problem), workload)
+            figures, results = _measure(peer.bind(import_module(peer.module), problem), workload, milliseconds)
         except Exception as failure:  # a peer may not support this GPU or this torch, and fails in its own way
             failed_peers[peer.name] = repr(failure)
         else:
@@ -143,7 +136,7 @@ def race(kernel: ModuleType, workload: Workload, skipped_peers: re.Pattern[str])
 
     with recording_paths() as taken:
         problem.call(kernel)
-    figures, results = _measure(problem.bind(kernel), workload)
+    figures, results = _measure(problem.bind(kernel), workload, milliseconds)
     record: dict[str, Any] = {**figures, "flops": workload.flops, "bytes": workload.bytes}
     record |= {"path": name_paths(taken), "peers": peers, "failed_peers": failed_peers}
     try:
@@ -167,13 +160,13 @@ def _eager_microseconds(figures: dict[str, Any]) -> float:
     return max(figures["us"], figures["host_us"])
 
 
-def _measure(call: Call, workload: Workload) -> tuple[dict[str, float], list[Tensor]]:
+def _measure(call: Call, workload: Workload, milliseconds: int) -> tuple[dict[str, float], list[Tensor]]:
     def repeat() -> list[Tensor]:
         for _ in range(workload.repeats):
             results = call()
         return results
 
-    time, results = time_call(repeat, workload.use_graph)
+    time, results = time_call(repeat, workload.use_graph, milliseconds)
     host = host_microseconds([call] * (_HOST_CALLS if time < _LONG_MICROSECONDS else 1))
     memory = {"peak_memory": peak_memory(call)} if workload.measure_memory else {}
     return {"us": time / workload.repeats, "host_us": host} | memory, results

@@ -1,4 +1,4 @@
-"""The chart of a `dropin bench` report: our speed against each peer, with one panel for each kernel."""
+"""The charts of `dropin bench`: our speed against each peer, or the curves of a sweep."""
 
 import io
 import sys
@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .files import require_writable, write_whole
+from .sweep import Points, flags
 
 # Case -> peer -> the peer's time over ours.
 Ratios = dict[str, dict[str, float]]
@@ -18,6 +19,7 @@ Ratios = dict[str, dict[str, float]]
 # Each format's metadata has no date, so that the same report gives the same file.
 _FORMATS: dict[str, dict[str, None]] = {".svg": {"Date": None}, ".png": {}, ".pdf": {"CreationDate": None}}
 _ROW_INCHES = 0.21
+_CURVES_IN_A_ROW = 4
 _MARKERS = "osD^v"
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")  # distinct with any colour vision
 
@@ -49,10 +51,26 @@ def draw_chart(report: dict[str, Any], path: Path) -> None:
     panels = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for panel, (kernel, cases) in zip(panels, kernels.items(), strict=True):
         _draw_panel(panel, kernel, cases)
-    versions = ", ".join(f"{package} {version}" for package, version in report["versions"].items())
-    panels[-1].set_xlabel(
-        f"The peer's time over ours. Bars and figures are for the fastest peer.\n{report['device']}, {versions}"
-    )
+    panels[-1].set_xlabel(f"The peer's time over ours. Bars and figures are for the fastest peer.\n{_setup(report)}")
+    _save(figure, path)
+
+
+def draw_curves(report: dict[str, Any], path: Path) -> None:
+    curves = report["curves"]
+    columns = min(len(curves), _CURVES_IN_A_ROW)
+    rows = -(-len(curves) // columns)
+    figure = Figure(figsize=(4 * columns, 2.6 * rows + 0.5), layout="constrained")
+    for position, (name, points) in enumerate(curves.items(), 1):
+        _draw_curve(figure.add_subplot(rows, columns, position), name, points)
+    figure.supxlabel(f"Microseconds. A ring marks a flagged call.\n{_setup(report)}", fontsize=9)
+    _save(figure, path)
+
+
+def _setup(report: dict[str, Any]) -> str:
+    return ", ".join([report["device"], *(f"{package} {version}" for package, version in report["versions"].items())])
+
+
+def _save(figure: Figure, path: Path) -> None:
     image, suffix = io.BytesIO(), path.suffix.lower()
     # Text stays text, and ids are the same at every run.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "dropin"}):
@@ -80,3 +98,20 @@ def _draw_panel(panel: Axes, kernel: str, cases: Ratios) -> None:
     panel.set_axisbelow(True)
     panel.spines[["top", "right"]].set_visible(False)
     panel.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8, frameon=False, borderpad=0)
+
+
+def _draw_curve(panel: Axes, name: str, points: Points) -> None:
+    """The points are evenly spaced, since an awkward size lies right beside a round one."""
+    lines: dict[str, dict[int, float]] = defaultdict(dict)
+    for position, point in enumerate(points.values()):
+        for entrant, timed in {"ours": point, **point["peers"]}.items():
+            lines[entrant][position] = timed["us"]
+        if flags(point):
+            panel.scatter(position, point["us"], 110, facecolors="none", edgecolors="black")
+    for (entrant, times), marker, colour in zip(lines.items(), _MARKERS, _COLOURS, strict=False):
+        panel.plot(list(times), list(times.values()), color=colour, marker=marker, markersize=3, label=entrant)
+    panel.set_yscale("log")
+    panel.set_xticks(range(len(points)), list(points), fontsize=7, rotation=45, ha="right")
+    panel.tick_params(axis="y", which="both", labelsize=7)
+    panel.set_title(name, loc="left", fontsize=9, fontweight="bold")
+    panel.legend(fontsize=7, frameon=False)

@@ -12,15 +12,16 @@ from torch import Tensor
 from .aliases.replacements import replace
 
 HOST_CALLS = 300
+MILLISECONDS_A_CASE = 100
 # So few calls never fill the driver's queue, which would make the host wait for the GPU.
 _CALLS_IN_A_BURST = 10
 
 
-def microseconds(call: Callable[[], object]) -> float:
+def microseconds(call: Callable[[], object], milliseconds: int = MILLISECONDS_A_CASE) -> float:
     """Median GPU time of one call; the L2 cache is flushed before each timed run."""
     from triton.testing import do_bench
 
-    return do_bench(call, warmup=20, rep=100, return_mode="median") * 1e3
+    return do_bench(call, warmup=milliseconds // 5, rep=milliseconds, return_mode="median") * 1e3
 
 
 def host_microseconds(calls: Sequence[Callable[[], object]]) -> float:
@@ -47,7 +48,9 @@ def alias_ratio(function: Callable[..., object], arguments: dict[str, Any]) -> f
     return statistics.median(ratios)
 
 
-def time_call(call: Callable[[], list[Tensor]], use_graph: bool) -> tuple[float, list[Tensor]]:
+def time_call(
+    call: Callable[[], list[Tensor]], use_graph: bool, milliseconds: int = MILLISECONDS_A_CASE
+) -> tuple[float, list[Tensor]]:
     """The call's time, and what it then writes into memory that held NaN.
 
     A call shorter than its own launch overhead should be replayed from a CUDA graph.
@@ -55,13 +58,13 @@ def time_call(call: Callable[[], list[Tensor]], use_graph: bool) -> tuple[float,
     torch.cuda.empty_cache()  # or `torch.empty` could hand back another entrant's right answer
     _spoil(call())
     if not use_graph:
-        duration = microseconds(call)
+        duration = microseconds(call, milliseconds)
         _spoil(call())
         return duration, call()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = call()
-    duration = microseconds(graph.replay)
+    duration = microseconds(graph.replay, milliseconds)
     _spoil(results)
     graph.replay()
     return duration, results

@@ -1,8 +1,10 @@
-"""What `dropin bench` needs to know of one case."""
+"""What `dropin bench` needs to know of one case, or of one curve of a sweep."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from types import ModuleType
+from typing import Any
 
 from torch import Tensor
 
@@ -38,3 +40,21 @@ class Workload:
     measure_memory: bool = False
     # The calls in one timed run, for a kernel as short as the timer's own overhead.
     repeats: int = 1
+
+    def beside_torch_alone(self) -> "Workload":
+        return replace(self, peers=[peer for peer in self.peers if peer.module.partition(".")[0] == "torch"])
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One axis of one operation, by the values along it."""
+
+    points: Mapping[Any, Callable[[ModuleType], Workload]]
+    # Whether each point has at least the work of those before it. Points that differ in dtype, say, do not.
+    grows: bool = True
+
+    @classmethod
+    def of(cls, make_workload: Callable[..., Workload], *, grows: bool = True, **axis: Iterable[Any]) -> "Curve":
+        """The one keyword names the argument of `make_workload` that varies."""
+        ((name, values),) = axis.items()
+        return cls({value: partial(make_workload, **{name: value}) for value in values}, grows)

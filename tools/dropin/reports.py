@@ -1,0 +1,24 @@
+"""What every report of `dropin bench` starts with, and how it is saved."""
+
+import json
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .files import write_whole
+from .loading import choose_device
+
+
+def new_report() -> dict[str, Any]:
+    if choose_device() != "cuda":
+        sys.exit("dropin bench needs a GPU, with TRITON_INTERPRET unset; dropin check runs without one")
+    versions = {package: import_module(package).__version__ for package in ("torch", "triton")}
+    return {"device": torch.cuda.get_device_name(), "versions": versions}
+
+
+def save_report(report: dict[str, Any], path: Path | None) -> None:
+    if path:
+        write_whole(path, f"{json.dumps(report, indent=1)}\n".encode())
