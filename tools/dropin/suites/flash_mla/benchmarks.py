@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -10,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...problem import OUTPUT_GRADIENT, Problem
+from ...problem import Problem
 from ...workload import Call, Peer, Workload
+from . import varlen_benchmarks
 from .cases import decode_problem, prefill_problem, with_gradients
 from .dense import dense_problem, in_fp8
-from .varlen import offsets, varlen_problem
 
 _SWEPT_BATCHES = (1, 2, 3, 5, 8, 13, 17, 24, 33, 37, 50, 64, 67, 74, 100, 128, 133, 199, 256)
 _COMPARED_FORMATS = (
@@ -54,24 +53,6 @@ _FLASH_MLA = Peer("FlashMLA", "sgl_kernel.flash_mla", _bind_flash_mla)
 def _peers(heads: int) -> list[Peer]:
     """FlashMLA's sparse kernels take 64 or 128 heads."""
     return [_FLASH_MLA] if heads in (64, 128) else []
-
-
-def _bind_sdpa(backend: str, attention: ModuleType, problem: Problem) -> Call:
-    """The sequences are equally long, so they can be a batch."""
-
-    def attend(q: Tensor, k: Tensor, v: Tensor, max_seqlen_qo: int, **_: Any) -> list[Tensor]:
-        q, k, v = (x.unflatten(0, (-1, max_seqlen_qo)).transpose(1, 2) for x in (q, k, v))
-        with attention.sdpa_kernel(getattr(attention.SDPBackend, backend)):
-            out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        return [out.transpose(1, 2).flatten(0, 1)]
-
-    return partial(problem.call_function, attend)
-
-
-_SDPA_PEERS = [
-    Peer(f"SDPA {name}", "torch.nn.attention", partial(_bind_sdpa, f"{name.upper()}_ATTENTION"))
-    for name in ("cuDNN", "flash")
-]
 
 
 def _randn(*shape: int) -> Tensor:
@@ -145,20 +126,6 @@ def dense_fp8(kernel: ModuleType, **sizes: Any) -> Workload:
     return Workload(in_fp8(kernel, plain.problem), plain.flops, (plain.bytes + outputs) // 2, peers, most_distance=0.1)
 
 
-def varlen(kernel: ModuleType, heads: int, kv_heads: int, head_dim: int, train: bool, length: int = 8192) -> Workload:
-    """Two causal sequences; in training, with the gradients of q, k and v."""
-    shapes = ((heads, head_dim), (kv_heads, head_dim), (kv_heads, 128), (heads, 128))
-    q, k, v, grad = (_randn(2 * length, *shape) / 10 for shape in shapes)
-    arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "max_seqlen_qo": length, "max_seqlen_kv": length}
-    arguments |= {"cu_seqlens_qo": offsets([length] * 2), "cu_seqlens_kv": offsets([length] * 2), "causal": True}
-    problem = varlen_problem(arguments, grad if train else None)
-    if heads == kv_heads:
-        problem = replace(problem, row_arguments=("q", "k", "v", OUTPUT_GRADIENT), row_dimension=1, sampled_rows=2)
-    channels = 4 * head_dim + 3 * 128 if train else head_dim + 128
-    size = sum(x.nbytes for x in (q, k, v, grad)) * (3 if train else 1)
-    return Workload(problem, 2 * length**2 * heads * channels, size, _SDPA_PEERS, use_graph=False)
-
-
 def decode(
     kernel: ModuleType,
     batch: int,
@@ -229,13 +196,7 @@ def cases() -> dict[str, Callable[[ModuleType], Workload]]:
         **decodes,
         **{f"{name}-fp8": partial(dense_fp8, **case.keywords) for name, case in decodes.items() if case.func is dense},
         **{f"{name}-invariant": partial(case, batch_invariant=True) for name, case in decodes.items()},
-        **{
-            f"varlen-{step}-h{heads}-kv{kv_heads}-d{head_dim}": partial(
-                varlen, heads=heads, kv_heads=kv_heads, head_dim=head_dim, train=step == "train"
-            )
-            for heads, kv_heads, head_dim in ((32, 32, 128), (32, 4, 128), (32, 32, 192))
-            for step in ("forward", "train")
-        },
+        **varlen_benchmarks.cases(),
         "prefill-train-h128-d576-k2048": partial(prefill_training, heads=128, head_dim=576, topk=2048),
         "prefill-h128-d576-k2048": partial(prefill, heads=128, head_dim=576, topk=2048),
         "prefill-h64-d512-k512": partial(prefill, heads=64, head_dim=512, topk=512),
