@@ -94,6 +94,8 @@ GPU_PARITY = {
     "sparse-many-fp16-d64": many(**SMALL),
     "sparse-many-fp16": many(dtype=FP16),
     "sparse-many-d64": many(dim=64),
+    "sparse-many-d72": many(dim=72, zero_gradients=True),
+    "sparse-many-d20-strided": many(dim=20, strides="strided"),
     "sparse-many-rising-d64": many(scores="rising", dim=64),
     "sparse-many-full-blocks": many(sizes=(64,) * 37),
     "sparse-many-partial-blocks": many(sizes=(1, 15, 16, 17, 48, 63) * 6),
@@ -122,6 +124,7 @@ GPU_PARITY = {
     "packed-e128": Packed([Segment(300, 200, (128, 100, 128), (65, 128, 9))] * 2, block=128),
     "video-many": many_videos(),
     "video-many-narrow": many_videos(sizes=(1, 16, 17, 31, 32, 33, 64) * 3, q_sizes=(1, 15, 16, 17, 64) * 4),
+    "video-many-narrow-d96": many_videos(sizes=(1, 16, 17, 31, 33, 64) * 3, q_sizes=(1, 16, 17, 64) * 4, dim=96),
     "video-many-inference": many_videos(differentiated=()),
     "video-many-no-gate-bshd": many_videos(gate="none", bshd=True),
     "video-many-zero-gate": many_videos(gate=0),
@@ -210,6 +213,7 @@ def compiled_calls(kernel, path):
         video(),
         sparse(lse_loss=True),
         Raster((2, 3, 9), 0.5),
+        *[sparse(dim=100, differentiated=())] * (path == "hopper"),
         video(**SMALL) if path == "hopper" else TopK((1, 1, 2, 3), 2),
     ]
     return [case.build(kernel) for case in cases]
@@ -227,7 +231,7 @@ def check_binary(binary):
         assert not own & weights, (binary.name, own & weights)
 
 
-SPILL_BUDGETS = {"attend_tile": (0, 85), "query_gradient": (2, 16), "key_gradients": (14, 27)}
+SPILL_BUDGETS = {"copy_tiles": (0, 0), "attend_tile": (0, 85), "query_gradient": (2, 16), "key_gradients": (14, 27)}
 
 # Top-k is compiled for whether its rows are aligned, which follows from their length.
 SWEPT_VARIANTS = {"select_in_registers": 2}

@@ -1,5 +1,6 @@
 """The cases of `dropin bench`: Wan's shapes, with heads of 128 channels and tiles of 4 x 4 x 4."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ import torch
 from ...problem import OUTPUT_GRADIENT, Problem
 from ...workload import Call, Peer, Workload
 from .cases import QKV
-from .inputs import exactly_pooled, real_slots, tile_sizes
+from .inputs import Strides, exactly_pooled, lay_out, real_slots, tile_sizes
 from .problems import attention_problem, pooling_problem, topk_problem
 
 _HEAD_SIZE = 128
@@ -40,22 +41,34 @@ _OPERATOR_PEERS = [
 _STAGE_PEERS = [Peer("FastVideo Triton", f"{_FASTVIDEO}.ops", _bind_stage)]
 
 
-def operator(kernel: ModuleType, heads: int, grid: Sequence[int], topk: int, train: bool) -> Workload:
+def operator(
+    kernel: ModuleType,
+    heads: int,
+    grid: Sequence[int],
+    topk: int,
+    train: bool,
+    dim: int = _HEAD_SIZE,
+    tile: Sequence[int] = (4, 4, 4),
+    dtype: torch.dtype = torch.bfloat16,
+    strides: Strides = "contiguous",
+) -> Workload:
     """All of `video_sparse_attn`; in training, with the gradients of q, k and v."""
-    sizes = tile_sizes(grid)
-    real = real_slots(sizes, _BLOCK)
-    q, k, v, gate, grad = (torch.randn(1, heads, len(real), _HEAD_SIZE, dtype=torch.bfloat16) * real for _ in range(5))
+    sizes, block = tile_sizes(grid, tile), math.prod(tile)
+    real = real_slots(sizes, block)
+    q, k, v, gate, grad = (
+        lay_out(torch.randn(1, heads, len(real), dim, dtype=dtype) * real, strides) for _ in range(5)
+    )
     # At real sizes only the last head is judged. Its means are as large as the others', but leave no near ties.
     for x in q, k:
-        x[:, -1:] = exactly_pooled(1, 1, sizes, _BLOCK, _HEAD_SIZE, spread=sizes[:, None, None] ** -0.5)
+        x[:, -1:] = exactly_pooled(1, 1, sizes, block, dim, spread=sizes[:, None, None] ** -0.5)
     # In the order of the signature.
     arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "variable_block_sizes": sizes, "q_variable_block_sizes": sizes}
-    arguments |= {"topk": topk, "block_size": (4, 4, 4), "compress_attn_weight": gate}
+    arguments |= {"topk": topk, "block_size": tile, "compress_attn_weight": gate}
     problem = attention_problem("video_sparse_attn", arguments, grad, QKV if train else ())
     by_head = (*QKV, "compress_attn_weight", OUTPUT_GRADIENT)
     return Workload(
         replace(problem, row_arguments=by_head, row_dimension=1, sampled_rows=1),
-        flops=4 * heads * len(sizes) * topk * _BLOCK**2 * _HEAD_SIZE * (3.5 if train else 1),
+        flops=4 * heads * len(sizes) * topk * block**2 * dim * (3.5 if train else 1),
         bytes=q.nbytes * (10 if train else 5),
         peers=_OPERATOR_PEERS,
         use_graph=False,
@@ -66,8 +79,8 @@ def operator(kernel: ModuleType, heads: int, grid: Sequence[int], topk: int, tra
     )
 
 
-def block_mean(kernel: ModuleType, heads: int = 40, tiles: int = 1440) -> Workload:
-    x = torch.randn(1, heads, tiles * _BLOCK, _HEAD_SIZE, dtype=torch.bfloat16)
+def block_mean(kernel: ModuleType, heads: int = 40, tiles: int = 1440, dim: int = _HEAD_SIZE) -> Workload:
+    x = torch.randn(1, heads, tiles * _BLOCK, dim, dtype=torch.bfloat16)
     problem = pooling_problem(x, torch.full((tiles,), _BLOCK, dtype=torch.int32), _BLOCK)
     return Workload(problem, flops=0, bytes=x.nbytes * (1 + 1 / _BLOCK), peers=_STAGE_PEERS, measure_memory=True)
 

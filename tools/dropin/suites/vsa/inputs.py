@@ -38,9 +38,9 @@ def real_slots(sizes: Tensor, block: int) -> Tensor:
     return (torch.arange(block) < sizes[:, None]).view(-1, 1)
 
 
-def tile_sizes(grid: Sequence[int]) -> Tensor:
-    """The tokens in each tile of 4 x 4 x 4."""
-    t, h, w = ((extent - torch.arange(0, extent, 4)).clamp(max=4) for extent in grid)
+def tile_sizes(grid: Sequence[int], tile: Sequence[int] = (4, 4, 4)) -> Tensor:
+    """The tokens in each tile."""
+    t, h, w = ((whole - torch.arange(0, whole, edge)).clamp(max=edge) for whole, edge in zip(grid, tile, strict=True))
     return (t[:, None, None] * h[:, None] * w).flatten().int()
 
 

@@ -77,7 +77,7 @@ def attention_problem(
     """A call of any attention function. `grad` has the output's dtype, and is unused if nothing is differentiated."""
     q = arguments["q"]
     outputs: dict[str, Tolerance | None] = {"out": _within(_OUTPUT_DISTANCE, grad.dtype)}
-    problem = Problem(function, arguments, outputs, q.dtype, fast=q.shape[-1] in (64, 128))
+    problem = Problem(function, arguments, outputs, q.dtype)
     if function.startswith("video"):
         problem.reference_arguments = {"selection_precision": q.dtype}
     elif not function.endswith("varlen"):

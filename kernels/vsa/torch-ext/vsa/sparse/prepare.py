@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .._runtime import Strided
+from ..rows import Rows
 from .plans import TILE, Extent
 from .tiles import LOG2E, load_pooled, load_tile, locate, store_tile
 
@@ -20,8 +20,8 @@ class Mixing(NamedTuple):
 
     coarse: Any
     coarse_gradient: Any
-    gate: Strided
-    gate_gradient: Strided
+    gate: Rows
+    gate_gradient: Rows
     mixes: Any  # flags are floats, on which Triton never specialises
     is_gated: Any
     wants_gate_gradient: Any
@@ -30,8 +30,8 @@ class Mixing(NamedTuple):
 
 @triton.jit(do_not_specialize=["extent"])
 def prepare_tiles(
-    grad: Strided,
-    sparse: Strided,
+    grad: Rows,
+    sparse: Rows,
     lse: tl.tensor,
     lse_gradient: tl.tensor,
     prepared: Prepared,

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from .._runtime import AnyTensor, Operand, Options, Paths, Plan, Strided, next_power_of_2
-from ..rows import with_contiguous_rows
+from .._runtime import AnyTensor, Operand, Options, Paths, Plan, next_power_of_2
+from ..rows import Rows, with_contiguous_rows
 from ..scratch import overlaid
 from ..selection.op import Lists, Selection, mark_listed
 from .plans import TILE, plan_keys, plan_queries
@@ -24,6 +24,11 @@ class Inputs(NamedTuple):
     selection: Selection
     sizes: Operand
     block: int
+
+    @property
+    def tiles_met(self) -> int:
+        """By a tile of queries, at most."""
+        return self.selection.indices.shape[3] * self.block // TILE.value
 
 
 class Mix(NamedTuple):
@@ -50,6 +55,7 @@ class Forward(NamedTuple):
     v: Operand
     keys: Walk
     outputs: Outputs
+    tiles_met: int
 
 
 class Backward(NamedTuple):
@@ -66,6 +72,7 @@ class Backward(NamedTuple):
     dq: Gradient
     dk: Gradient
     dv: Gradient
+    tiles_met: int
 
 
 def attend(
@@ -95,7 +102,7 @@ def attend(
     )
     batch, heads, blocks, width = inputs.selection.indices.shape
     plans = plan.empty(*plans_layout(batch * heads * blocks, inputs.block, width))
-    _PATHS.build(plan, Forward(q, k, v, _walk_keys(inputs, plans), outputs))
+    _PATHS.build(plan, Forward(q, k, v, _walk_keys(inputs, plans), outputs, inputs.tiles_met))
 
 
 def new_prepared(lse: AnyTensor) -> Prepared:
@@ -131,8 +138,8 @@ def prepare(
         prepare_tiles,
         (batch * heads * slots // block,),
         Options(stages=1, registers=168 if dim > 64 else 128),  # left to choose, ptxas spills
-        grad=Strided.of_rows(with_contiguous_rows(grad)),
-        sparse=Strided.of_rows(sparse),
+        grad=Rows.of(with_contiguous_rows(grad)),
+        sparse=Rows.of(sparse),
         lse=lse,
         lse_gradient=None if lse_gradient is None else lse_gradient.contiguous(),
         prepared=prepared,
@@ -170,18 +177,18 @@ def attend_backward(
     keys = None if results[0] is None else _walk_keys(inputs, room.key_plans)
     queries = None if results[1] is None else _walk_queries(plan, inputs, prepared, room)
     dq, dk, dv = (_gradient(result, rows) for result, rows in zip(results, pooled, strict=True))
-    _PATHS.build(plan, Backward(q, k, v, grad, prepared, inputs.sizes, queries, keys, dq, dk, dv))
+    _PATHS.build(plan, Backward(q, k, v, grad, prepared, inputs.sizes, queries, keys, dq, dk, dv, inputs.tiles_met))
 
 
-def _rows_or(x: Operand | None, stand_in: Operand) -> Strided:
+def _rows_or(x: Operand | None, stand_in: Operand) -> Rows:
     """A stand-in is never touched, and saves compiling a variant without the tensor."""
-    return Strided.of_rows(stand_in if x is None else x)
+    return Rows.of(stand_in if x is None else x)
 
 
 def _gradient(result: Operand | None, pooled: Operand | None) -> AnyTensor:
     if result is None:
         return None
-    return Gradient(Strided.of_rows(result), result if pooled is None else pooled, float(pooled is not None))
+    return Gradient(Rows.of(result), result if pooled is None else pooled, float(pooled is not None))
 
 
 def _walk_keys(inputs: Inputs, plans: Operand) -> Walk:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .._runtime import Strided, address
+from ..rows import Rows, row_at
 from .plans import TILE, Extent
 
 LOG2E = tl.constexpr(1.4426950408889634)
@@ -24,10 +24,10 @@ class Outputs(NamedTuple):
     """Without a sparse or a mixed output, or a gate, another tensor stands in and is never touched."""
 
     lse: Any
-    sparse: Strided
-    mixed: Strided
+    sparse: Rows
+    mixed: Rows
     coarse: Any
-    gate: Strided
+    gate: Rows
     keeps_sparse: Any  # flags are floats, on which Triton never specialises
     mixes: Any
     is_gated: Any
@@ -35,7 +35,7 @@ class Outputs(NamedTuple):
 
 
 class Gradient(NamedTuple):
-    result: Strided
+    result: Rows
     pooled: Any  # a row for each block, added to all of its slots
     has_pooled: Any
 
@@ -48,20 +48,18 @@ def locate(program: tl.tensor, first: tl.tensor, extent: Extent) -> Place:
 
 
 @triton.jit
-def tile_at(x: Strided, place: Place, row: tl.tensor, channel: tl.tensor) -> tl.tensor:
-    return address(x, (place.batch, place.head, place.tile * TILE + row)) + channel
+def _tile_at(x: Rows, place: Place, row: tl.tensor, channel: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    return row_at(x, (place.batch, place.head, place.tile * TILE + row), DIM) + channel
 
 
 @triton.jit
-def load_tile(x: Strided, place: Place, row: tl.tensor, channel: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    return tl.load(tile_at(x, place, row, channel), channel < DIM, 0.0)
+def load_tile(x: Rows, place: Place, row: tl.tensor, channel: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    return tl.load(_tile_at(x, place, row, channel, DIM), channel < DIM, 0.0)
 
 
 @triton.jit
-def store_tile(
-    x: Strided, place: Place, row: tl.tensor, channel: tl.tensor, values: tl.tensor, DIM: tl.constexpr
-) -> None:
-    tl.store(tile_at(x, place, row, channel), values, channel < DIM)
+def store_tile(x: Rows, place: Place, row: tl.tensor, channel: tl.tensor, values: tl.tensor, DIM: tl.constexpr) -> None:
+    tl.store(_tile_at(x, place, row, channel, DIM), values, channel < DIM)
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """Launches of the pooling kernels."""
 
-from ..._runtime import Options, Plan, Strided, cdiv, next_power_of_2
+from ..._runtime import Options, Plan, cdiv, next_power_of_2
+from ...rows import Rows
 from ..op import Average, Spread
 from .kernels import average_blocks, spread_gradient
 
@@ -13,7 +14,7 @@ def build(plan: Plan, call: Average) -> None:
         spread_gradient if isinstance(call, Spread) else average_blocks,
         (batch * heads * blocks, cdiv(dim, channels)),
         Options(warps=1, stages=1),
-        x=Strided.of_rows(call.x),
+        x=Rows.of(call.x),
         sizes=call.sizes,
         result=call.result,
         heads=heads,

@@ -180,10 +180,16 @@ def select_in_registers(
 
     result += row.to(tl.int64) * width
     listed = tl.zeros([ROWS, 1], tl.int32)
-    for first in range(0, columns, LANES * RUN):
-        column, keep = first + lane * RUN, (kept & 2**RUN - 1).to(tl.int32)
-        listed = _emit(result, column, keep, (row < total) & (column < columns), listed, RUN)
-        kept >>= RUN
+    if RUN == 1 and result.dtype.element_ty != tl.int32:
+        # A loop would cost more than the stores of single bytes in it.
+        left = tl.where(row < total, columns, 0) - lane
+        for turn in tl.static_range(32):
+            tl.store(result + lane + turn * LANES, kept >> turn & 1, turn * LANES < left)
+    else:
+        for first in range(0, columns, LANES * RUN):
+            column, keep = first + lane * RUN, (kept & 2**RUN - 1).to(tl.int32)
+            listed = _emit(result, column, keep, (row < total) & (column < columns), listed, RUN)
+            kept >>= RUN
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor
 
-from ..._runtime import Strided
+from ...rows import Rows
 from ..plans import Slab, open_plan, real_rows
 from ..tiles import Gradient, locate
 from . import narrow, wide
@@ -18,8 +18,8 @@ from .fetch import Described, PairSource, source_of
 @gluon.jit
 def query_gradient(
     slab: Slab,
-    q: Strided,
-    grad: Strided,
+    q: Rows,
+    grad: Rows,
     k: Described,
     v: Described,
     statistics: tensor,
@@ -30,7 +30,7 @@ def query_gradient(
     place = locate(gl.program_id(0), slab.first, slab.extent)
     used = gl.load(used_rows + place.number)
     plan = open_plan(slab.plans, place.plan, used > 0)
-    sources = (source_of(k, place), source_of(v, place))
+    sources = (source_of(k, place, DIM), source_of(v, place, DIM))
     if used > 16:
         wide.query_gradient(q, grad, sources, statistics, dq, place, plan, used, DIM)
     else:
@@ -40,8 +40,8 @@ def query_gradient(
 @gluon.jit(do_not_specialize=["query_slots"], do_not_specialize_on_alignment=["sizes"])
 def key_gradients(
     slab: Slab,
-    k: Strided,
-    v: Strided,
+    k: Rows,
+    v: Rows,
     q: Described,
     grad: Described,
     statistics_descriptor: tensor_descriptor,
@@ -56,7 +56,7 @@ def key_gradients(
     place = locate(gl.num_programs(0) - 1 - gl.program_id(0), slab.first, slab.extent)
     size = real_rows(sizes, place.tile, slab.extent.tiles_per_block)
     plan = open_plan(slab.plans, place.plan, size > 0)
-    sources = (source_of(q, place), source_of(grad, place))
+    sources = (source_of(q, place, DIM), source_of(grad, place, DIM))
     pairs = PairSource(statistics_descriptor, statistics, 2 * (place.number // slab.extent.tiles) * query_slots)
     if size > 32:
         wide.key_gradients(k, v, sources, pairs, dk, dv, place, plan, size, DIM)

@@ -11,8 +11,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, shared_memory_descriptor, tensor
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from ..._runtime import Strided, address
 from ..._runtime.gluon import start_bulk_load, start_load, sync_warps
+from ...rows import Rows, row_at, stride_of
 from ..plans import TILE, Plan, rows_in_tile
 from ..tiles import Place
 
@@ -23,7 +23,7 @@ class Described(NamedTuple):
     """A tensor, both for TMA and for cp.async."""
 
     descriptor: Any
-    rows: Strided
+    rows: Rows
 
 
 class Source(NamedTuple):
@@ -32,6 +32,7 @@ class Source(NamedTuple):
     descriptor: Any
     start: Any
     row_bytes: Any
+    channels: Any  # that may be read: whole multiples of 16 bytes
 
 
 class PairSource(NamedTuple):
@@ -43,8 +44,15 @@ class PairSource(NamedTuple):
 
 
 @gluon.jit
-def source_of(x: Described, place: Place) -> Source:
-    return Source(x.descriptor, address(x.rows, (place.batch, place.head)), (2 * x.rows.strides[2]).to(gl.uint32))
+def source_of(x: Described, place: Place, DIM: constexpr) -> Source:
+    start, row_bytes = row_at(x.rows, (place.batch, place.head), DIM), (2 * stride_of(x.rows, 2, DIM)).to(gl.uint32)
+    return Source(x.descriptor, start, row_bytes, gl.to_tensor((DIM + 7) // 8 * 8))
+
+
+@gluon.constexpr_function
+def width_of(dim: int) -> int:
+    """Of every tile. The channels beyond the head size are zeros."""
+    return 64 if dim <= 64 else 128
 
 
 @gluon.constexpr_function
@@ -61,8 +69,8 @@ def _chunk_layout(dim: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def new_stages(like: Strided, COUNT: constexpr, DIM: constexpr) -> shared_memory_descriptor:
-    return gl.allocate_shared_memory(like.data.dtype.element_ty, [COUNT, TILE, DIM], tile_layout(2))
+def new_stages(like: Rows, COUNT: constexpr, DIM: constexpr) -> shared_memory_descriptor:
+    return gl.allocate_shared_memory(like.data.dtype.element_ty, [COUNT, TILE, width_of(DIM)], tile_layout(2))
 
 
 @gluon.jit
@@ -96,7 +104,8 @@ def _gather(source: Source, plan: Plan, tile: tensor, stage: shared_memory_descr
     pointers = ((source.start + channel).to(gl.pointer_type(gl.int8))[None, :] + offsets[:, None]).to(
         source.start.dtype
     )
-    start_load(stage, gl.max_contiguous(gl.multiple_of(pointers, [16, 16]), [1, 8]), real[:, None])
+    inside = real[:, None] & (channel < source.channels)[None, :]
+    start_load(stage, gl.max_contiguous(gl.multiple_of(pointers, [16, 16]), [1, 8]), inside)
 
 
 @gluon.jit
@@ -108,17 +117,17 @@ def fetch(
 
     `statistics`, if given, is a `PairSource` and its stages.
     """
-    DIM: constexpr = stages[0].shape[2]
+    WIDTH: constexpr = stages[0].shape[2]
     barrier = barriers.index(stage)
     if tile < plan.contiguous:
-        mbarrier.expect(barrier, len(sources) * TILE * DIM * 2 + (0 if statistics is None else TILE * 8))
+        mbarrier.expect(barrier, len(sources) * TILE * WIDTH * 2 + (0 if statistics is None else TILE * 8))
         sync_warps()  # every warp has finished with the stage
         row = entry >> 5 << 4
         if statistics is not None:
             pairs, pair_stages = statistics
             start_bulk_load(pairs.descriptor, [pairs.offset + 2 * row], barrier, pair_stages.index(stage))
         for i in gl.static_range(len(sources)):
-            whole = stages[i].index(stage).reshape([1, 1, TILE, DIM])
+            whole = stages[i].index(stage).reshape([1, 1, TILE, WIDTH])
             start_bulk_load(sources[i].descriptor, [place.batch, place.head, row, 0], barrier, whole)
     elif tile < plan.tiles:
         sync_warps()  # likewise

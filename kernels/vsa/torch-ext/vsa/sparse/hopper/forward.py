@@ -12,8 +12,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ..._runtime import Strided
 from ..._runtime.ring import new_barriers
+from ...rows import Rows
 from ..plans import TILE, Plan, Slab, open_plan
 from ..tiles import LOG2E, Outputs, Place, locate, store_outputs
 from .fetch import Described, Source, fetch, first_entry, new_stages, retire, source_of
@@ -41,7 +41,7 @@ def _thread_sums(weights: tensor) -> tensor:
 
 
 @gluon.jit
-def _sweep(q: Strided, k: Source, v: Source, place: Place, plan: Plan, DIM: constexpr, RESCALES: constexpr) -> Any:
+def _sweep(q: Rows, k: Source, v: Source, place: Place, plan: Plan, DIM: constexpr, RESCALES: constexpr) -> Any:
     """The unnormalised output, the sums of the weights, and the shift of their exponents.
 
     Unless it RESCALES, the shift stays at the first tile's largest score. bfloat16 has float32's range, so
@@ -92,7 +92,7 @@ def _sweep(q: Strided, k: Source, v: Source, place: Place, plan: Plan, DIM: cons
 @gluon.jit
 def attend_tile(
     slab: Slab,
-    q: Strided,
+    q: Rows,
     k: Described,
     v: Described,
     outputs: Outputs,
@@ -100,7 +100,7 @@ def attend_tile(
 ) -> None:
     IS_HALF: constexpr = q.data.dtype.element_ty == gl.float16
     place = locate(gl.program_id(0), slab.first, slab.extent)
-    keys, values = source_of(k, place), source_of(v, place)
+    keys, values = source_of(k, place, DIM), source_of(v, place, DIM)
     plan = open_plan(slab.plans, place.plan, True)
     out, total, shift = _sweep(q, keys, values, place, plan, DIM, IS_HALF)
     if not IS_HALF:
@@ -109,5 +109,5 @@ def attend_tile(
     rows = place.number.to(gl.int64) * TILE + gl.arange(0, TILE, shift.type.layout)
     gl.store(outputs.lse + rows, shift + gl.log2(total))
     out *= along_rows(gl.where(total == 0, 0.0, 1 / total), out)
-    row, channel = coordinates(DIM, memory_layout(DIM))
+    row, channel = coordinates(DIM)
     store_outputs(outputs, place, row, channel, gl.convert_layout(out, memory_layout(DIM)), DIM)

@@ -17,12 +17,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ..._runtime import Strided
 from ..._runtime.gluon import sync_warps
 from ..._runtime.ring import new_barriers
+from ...rows import Rows
 from ..plans import TILE, Plan, rows_in_tile
 from ..tiles import LOG2E, Gradient, Place, load_statistics, store_gradient
-from .fetch import PairSource, fetch, first_entry, new_pair_stages, new_stages, retire, tile_layout
+from .fetch import PairSource, fetch, first_entry, new_pair_stages, new_stages, retire, tile_layout, width_of
 from .products import along_rows, coordinates, load_own, memory_layout, product_layout
 
 # A tile's 64 pairs of statistics, each in the threads that hold its row of the scores.
@@ -30,14 +30,14 @@ _PAIRS = constexpr(gl.DistributedLinearLayout([[1], [16]], [[0], [0], [2], [4], 
 
 
 @gluon.jit
-def _own(x: Strided, place: Place, ROWS: constexpr, DIM: constexpr) -> shared_memory_descriptor:
+def _own(x: Rows, place: Place, ROWS: constexpr, DIM: constexpr) -> shared_memory_descriptor:
     """Transposed, as the right side of the scores."""
     rows = load_own(x, place, DIM, ROWS)
-    return gl.allocate_shared_memory(rows.dtype, [ROWS, DIM], tile_layout(2), rows).permute((1, 0))
+    return gl.allocate_shared_memory(rows.dtype, rows.shape, tile_layout(2), rows).permute((1, 0))
 
 
 @gluon.jit
-def _new_weights(like: Strided, ROWS: constexpr) -> shared_memory_descriptor:
+def _new_weights(like: Rows, ROWS: constexpr) -> shared_memory_descriptor:
     """A right side cannot be in registers."""
     return gl.allocate_shared_memory(like.data.dtype.element_ty, [ROWS, TILE], tile_layout(2)).permute((1, 0))
 
@@ -53,11 +53,10 @@ def _start_scores(left: shared_memory_descriptor, own: shared_memory_descriptor)
 
 
 @gluon.jit
-def _store(gradient: Gradient, place: Place, total: tensor, size: tensor) -> None:
+def _store(gradient: Gradient, place: Place, total: tensor, size: tensor, DIM: constexpr) -> None:
     """All of the tile: its padding gets the pooled gradient too."""
-    DIM: constexpr = total.shape[0]
     ROWS: constexpr = total.shape[1]
-    row, channel = coordinates(DIM, memory_layout(DIM), ROWS)
+    row, channel = coordinates(DIM, ROWS)
     total = gl.convert_layout(total.permute(1, 0), memory_layout(DIM))
     for first in range(0, TILE, ROWS):
         store_gradient(gradient, place, first + row, channel, gl.where(first + row < size, total, 0.0), DIM)
@@ -65,7 +64,7 @@ def _store(gradient: Gradient, place: Place, total: tensor, size: tensor) -> Non
 
 @gluon.jit
 def query_gradient(
-    q: Strided, grad: Strided, sources: gl.tuple, statistics: tensor, dq: Gradient,
+    q: Rows, grad: Rows, sources: gl.tuple, statistics: tensor, dq: Gradient,
     place: Place, plan: Plan, used: tensor, DIM: constexpr, ROWS: constexpr,
 ) -> None:  # fmt: skip
     LAYOUT: constexpr = product_layout(ROWS)
@@ -78,7 +77,7 @@ def query_gradient(
     fence_async_shared()
     sync_warps()  # a warp's products read rows that others stored
 
-    total = _zeros(DIM, ROWS)
+    total = _zeros(width_of(DIM), ROWS)
     for tile in range(plan.tiles):
         stage = tile & 1
         mbarrier.wait(loaded.index(stage), tile >> 1 & 1)
@@ -95,12 +94,12 @@ def query_gradient(
         pending = warpgroup_mma(keys.index(stage).permute((1, 0)), slopes, total, is_async=True)
         total = warpgroup_mma_wait(0, deps=[pending])
     retire(loaded)
-    _store(dq, place, total * DIM**-0.5, used)
+    _store(dq, place, total * DIM**-0.5, used, DIM)
 
 
 @gluon.jit
 def key_gradients(
-    k: Strided, v: Strided, sources: gl.tuple, statistics: PairSource, dk: Gradient, dv: Gradient,
+    k: Rows, v: Rows, sources: gl.tuple, statistics: PairSource, dk: Gradient, dv: Gradient,
     place: Place, plan: Plan, size: tensor, DIM: constexpr, ROWS: constexpr,
 ) -> None:  # fmt: skip
     queries, grads, loaded = new_stages(k, 2, DIM), new_stages(k, 2, DIM), new_barriers(2, 1)
@@ -114,7 +113,7 @@ def key_gradients(
     fence_async_shared()
     sync_warps()  # a warp's products read rows that others stored
 
-    key_total, value_total = _zeros(DIM, ROWS), _zeros(DIM, ROWS)
+    key_total, value_total = _zeros(width_of(DIM), ROWS), _zeros(width_of(DIM), ROWS)
     for tile in range(plan.tiles):
         stage = tile & 1
         mbarrier.wait(loaded.index(stage), tile >> 1 & 1)
@@ -134,5 +133,5 @@ def key_gradients(
         pending_keys = warpgroup_mma(queries.index(stage).permute((1, 0)), slopes, key_total, is_async=True)
         value_total, key_total = warpgroup_mma_wait(0, deps=[pending_values, pending_keys])
     retire(loaded)
-    _store(dk, place, key_total * DIM**-0.5, size)
-    _store(dv, place, value_total, size)
+    _store(dk, place, key_total * DIM**-0.5, size, DIM)
+    _store(dv, place, value_total, size, DIM)

@@ -2,20 +2,20 @@
 
 import math
 
-from ..._runtime import Descriptor, Device, Operand, Options, Plan, Strided, is_aligned
+from ..._runtime import Descriptor, Device, Operand, Options, Plan
+from ...rows import Rows
 from ..plans import TILE
 from ..steps import Backward, Forward
+from .aligning import aligned
 from .backward import key_gradients, query_gradient
-from .fetch import PAIR_LAYOUT, Described, tile_layout
+from .fetch import PAIR_LAYOUT, Described, tile_layout, width_of
 from .forward import attend_tile
 
 _TILE_LAYOUT = tile_layout(4)
 
 
 def declines(call: Forward | Backward, device: Device) -> str | None:
-    dim, slots = call.q.shape[3], math.prod(call.q.shape[:3])
-    if dim not in (64, 128):
-        return f"the head size is {dim}, not 64 or 128"
+    slots = math.prod(call.q.shape[:3])
     if not slots or not call.k.numel():  # a descriptor cannot be empty
         return f"{'k' if slots else 'q'} is empty"
     if slots >= 2**30:  # its coordinates have 32 bits
@@ -24,14 +24,15 @@ def declines(call: Forward | Backward, device: Device) -> str | None:
 
 
 def build(plan: Plan, call: Forward | Backward) -> None:
-    q, k, v = map(_described, (call.q, call.k, call.v))
-    dim = call.q.shape[3]
+    dim, reads = call.q.shape[3], call.tiles_met * call.q.shape[2] // call.k.shape[2]
+    k, v = (_described(plan, x, 0 if call.keys is None else reads) for x in (call.k, call.v))
     if isinstance(call, Forward):
         # Three programs to a multiprocessor, or four at the smaller head size.
-        options = Options(warps=4, registers=168 if dim == 128 else 128)
-        call.keys.launch(plan, attend_tile, options, q=q.rows, k=k, v=v, outputs=call.outputs, DIM=dim)
+        options = Options(warps=4, registers=168 if dim > 64 else 128)
+        call.keys.launch(plan, attend_tile, options, q=Rows.of(call.q), k=k, v=v, outputs=call.outputs, DIM=dim)
         return
-    grad, (statistics, used_rows) = _described(call.grad), call.prepared
+    q, grad = (_described(plan, x, 0 if call.queries is None else call.tiles_met) for x in (call.q, call.grad))
+    statistics, used_rows = call.prepared
     if call.queries is not None:
         call.queries.launch(
             plan,
@@ -65,12 +66,9 @@ def build(plan: Plan, call: Forward | Backward) -> None:
         )
 
 
-def _described(x: Operand) -> Described:
-    """Copying costs far less than attending without TMA. Triton knows only of strides that are multiples of 16."""
-    steps = [stride for size, stride in zip(x.shape[:3], x.strides, strict=False) if size > 1]
-    if not is_aligned(x, 0) or any(step == 0 or step % 16 for step in steps) or x.stride(2) >= 2**30:
-        x = x.clone()
+def _described(plan: Plan, x: Operand, reads: int) -> Described:
+    channels, x = x.shape[3], aligned(plan, x, reads)
     dim = x.shape[3]
     strides = [stride if size > 1 else dim for size, stride in zip(x.shape[:3], x.strides, strict=False)]
-    descriptor = Descriptor(x.as_strided(x.shape, (*strides, 1)), [1, 1, TILE.value, dim], _TILE_LAYOUT)
-    return Described(descriptor, Strided.of_rows(x))
+    descriptor = Descriptor(x.as_strided(x.shape, (*strides, 1)), [1, 1, TILE.value, width_of(dim)], _TILE_LAYOUT)
+    return Described(descriptor, Rows.of(x[..., :channels]))

@@ -7,11 +7,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, shared_memory_descriptor, tensor
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
-from ..._runtime import Strided
 from ..._runtime.gluon import sync_warps
+from ...rows import Rows
 from ..plans import TILE, Plan
-from ..tiles import Place, tile_at
-from .fetch import tile_layout
+from ..tiles import Place, load_tile
+from .fetch import tile_layout, width_of
 
 
 @gluon.constexpr_function
@@ -22,22 +22,23 @@ def product_layout(columns: int) -> gl.NVMMADistributedLayout:
 @gluon.constexpr_function
 def memory_layout(dim: int) -> gl.BlockedLayout:
     """Sixteen contiguous bytes to a thread."""
-    return gl.BlockedLayout([1, 8], [256 // dim, dim // 8], [4, 1], [1, 0])
+    return gl.BlockedLayout([1, 8], [256 // width_of(dim), width_of(dim) // 8], [4, 1], [1, 0])
 
 
 SCORES = constexpr(product_layout(TILE.value))
 
 
 @gluon.jit
-def coordinates(DIM: constexpr, LAYOUT: constexpr, ROWS: constexpr = TILE) -> Any:
-    """A tile's rows and channels."""
-    return gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None], gl.arange(0, DIM, gl.SliceLayout(0, LAYOUT))[None, :]
+def coordinates(DIM: constexpr, ROWS: constexpr = TILE) -> Any:
+    """A tile's rows and channels, in the `memory_layout`."""
+    row = gl.arange(0, ROWS, gl.SliceLayout(1, memory_layout(DIM)))
+    return row[:, None], gl.arange(0, width_of(DIM), gl.SliceLayout(0, memory_layout(DIM)))[None, :]
 
 
 @gluon.jit
-def load_own(x: Strided, place: Place, DIM: constexpr, ROWS: constexpr = TILE) -> tensor:
-    row, channel = coordinates(DIM, memory_layout(DIM), ROWS)
-    return gl.load(tile_at(x, place, row, channel))
+def load_own(x: Rows, place: Place, DIM: constexpr, ROWS: constexpr = TILE) -> tensor:
+    row, channel = coordinates(DIM, ROWS)
+    return load_tile(x, place, row, channel, DIM)
 
 
 @gluon.jit
@@ -66,7 +67,7 @@ def as_left_side(own: tensor, free_stage: shared_memory_descriptor) -> Any:
 
 @gluon.jit
 def zero_tile(DIM: constexpr) -> tensor:
-    return gl.zeros([TILE, DIM], gl.float32, product_layout(DIM))
+    return gl.zeros([TILE, width_of(DIM)], gl.float32, product_layout(width_of(DIM)))
 
 
 @gluon.jit

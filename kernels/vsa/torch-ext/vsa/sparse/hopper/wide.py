@@ -10,10 +10,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ..._runtime import Strided
 from ..._runtime.gluon import sync_warps
 from ..._runtime.ptx import opaque
 from ..._runtime.ring import new_barriers
+from ...rows import Rows
 from ..plans import TILE, Plan
 from ..tiles import LOG2E, Gradient, Place, load_statistics, store_gradient
 from .fetch import PairSource, fetch, first_entry, new_pair_stages, new_stages, retire
@@ -36,16 +36,15 @@ _PAIRS = constexpr(
 
 
 @gluon.jit
-def _store(gradient: Gradient, place: Place, total: tensor, size: tensor) -> None:
-    DIM: constexpr = total.shape[1]
-    row, channel = coordinates(DIM, memory_layout(DIM))
+def _store(gradient: Gradient, place: Place, total: tensor, size: tensor, DIM: constexpr) -> None:
+    row, channel = coordinates(DIM)
     total = gl.where(row < size, gl.convert_layout(total, memory_layout(DIM)), 0.0)
     store_gradient(gradient, place, row, channel, total, DIM)
 
 
 @gluon.jit
 def query_gradient(
-    q: Strided, grad: Strided, sources: gl.tuple, statistics: tensor, dq: Gradient,
+    q: Rows, grad: Rows, sources: gl.tuple, statistics: tensor, dq: Gradient,
     place: Place, plan: Plan, used: tensor, DIM: constexpr,
 ) -> None:  # fmt: skip
     """A warpgroup has one tile of queries and of their gradients, and three stages."""
@@ -78,7 +77,7 @@ def query_gradient(
     if plan.tiles > 0:
         total = warpgroup_mma(slopes, keys.index(previous), total)
     retire(loaded)
-    _store(dq, place, total * DIM**-0.5, used)
+    _store(dq, place, total * DIM**-0.5, used, DIM)
 
 
 @gluon.jit
@@ -88,7 +87,7 @@ def _along_columns(x: tensor) -> tensor:
 
 @gluon.jit
 def key_gradients(
-    k: Strided, v: Strided, sources: gl.tuple, statistics: PairSource, dk: Gradient, dv: Gradient,
+    k: Rows, v: Rows, sources: gl.tuple, statistics: PairSource, dk: Gradient, dv: Gradient,
     place: Place, plan: Plan, size: tensor, DIM: constexpr,
 ) -> None:  # fmt: skip
     """A warpgroup has one tile of keys and of values in shared memory, and two stages.
@@ -132,5 +131,5 @@ def key_gradients(
             0, deps=[pending_values, pending_keys, weights, slopes]
         )
     retire(loaded)
-    _store(dk, place, key_total * DIM**-0.5, size)
-    _store(dv, place, value_total, size)
+    _store(dk, place, key_total * DIM**-0.5, size, DIM)
+    _store(dv, place, value_total, size, DIM)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..._runtime import Strided, address
+from ...rows import Rows, row_at
 from ..plans import TILE, Slab, open_plan, real_rows, rows_in_tile
 from ..tiles import (
     LOG2E,
@@ -20,16 +20,17 @@ from ..tiles import (
 
 @triton.jit
 def _gather(
-    x: Strided, place: Place, rows: tl.tensor, real: tl.tensor, channel: tl.tensor, DIM: tl.constexpr
+    x: Rows, place: Place, rows: tl.tensor, real: tl.tensor, channel: tl.tensor, DIM: tl.constexpr
 ) -> tl.tensor:
     """Padding is not read: it becomes zero."""
-    return tl.load(address(x, (place.batch, place.head, rows[:, None])) + channel, real[:, None] & (channel < DIM), 0.0)
+    starts = row_at(x, (place.batch, place.head, rows[:, None]), DIM)
+    return tl.load(starts + channel, real[:, None] & (channel < DIM), 0.0)
 
 
 @triton.jit
 def attend_tile(
     slab: Slab,
-    q: Strided, k: Strided, v: Strided, outputs: Outputs, DIM: tl.constexpr, CHANNELS: tl.constexpr,
+    q: Rows, k: Rows, v: Rows, outputs: Outputs, DIM: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     place = locate(tl.program_id(0), slab.first, slab.extent)
     plan = open_plan(slab.plans, place.plan, True)
@@ -53,7 +54,7 @@ def attend_tile(
 @triton.jit
 def query_gradient(
     slab: Slab,
-    q: Strided, grad: Strided, k: Strided, v: Strided, statistics: tl.tensor, used_rows: tl.tensor, dq: Gradient,
+    q: Rows, grad: Rows, k: Rows, v: Rows, statistics: tl.tensor, used_rows: tl.tensor, dq: Gradient,
     DIM: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     place = locate(tl.program_id(0), slab.first, slab.extent)
@@ -74,7 +75,7 @@ def query_gradient(
 @triton.jit(do_not_specialize=["query_slots"], do_not_specialize_on_alignment=["sizes"])
 def key_gradients(
     slab: Slab,
-    k: Strided, v: Strided, q: Strided, grad: Strided, statistics: tl.tensor, query_slots: tl.tensor, sizes: tl.tensor,
+    k: Rows, v: Rows, q: Rows, grad: Rows, statistics: tl.tensor, query_slots: tl.tensor, sizes: tl.tensor,
     dk: Gradient, dv: Gradient, DIM: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Scores are transposed, so a key's padding stays in its own row until it is cleared."""

@@ -1,6 +1,7 @@
 """Launches of the portable kernels."""
 
-from ..._runtime import Device, Options, Plan, Strided, next_power_of_2
+from ..._runtime import Device, Options, Plan, next_power_of_2
+from ...rows import Rows
 from ..steps import Backward, Forward
 from .kernels import attend_tile, key_gradients, query_gradient
 
@@ -8,12 +9,12 @@ from .kernels import attend_tile, key_gradients, query_gradient
 def build(plan: Plan, call: Forward | Backward) -> None:
     dim = call.q.shape[3]
     channels = max(next_power_of_2(dim), 16)
-    q, k, v = map(Strided.of_rows, (call.q, call.k, call.v))
+    q, k, v = map(Rows.of, (call.q, call.k, call.v))
     common = {"q": q, "k": k, "v": v, "DIM": dim, "CHANNELS": channels}
     if isinstance(call, Forward):
         call.keys.launch(plan, attend_tile, _options(plan.device, channels), **common, outputs=call.outputs)
         return
-    common |= {"grad": Strided.of_rows(call.grad), "statistics": call.prepared.statistics}
+    common |= {"grad": Rows.of(call.grad), "statistics": call.prepared.statistics}
     if call.queries is not None:
         own = {"query_slots": call.q.shape[2], "sizes": call.sizes, "dk": call.dk, "dv": call.dv}
         call.queries.launch(plan, key_gradients, _options(plan.device, 2 * channels), **common, **own)
