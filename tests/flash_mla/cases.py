@@ -207,6 +207,15 @@ _VARLEN = {
     "varlen-many-rising": many(scores="rising", gradients=False),
     "varlen-many-d256": many(dims=(256, 256)),
     "varlen-many-short": Varlen([(n % 7, n % 11) for n in range(300)], 4, 4),
+    **{f"varlen-many-d{key}-d{value}": many(dims=(key, value)) for key, value in ((24, 64), (72, 96), (160, 192))},
+    "varlen-many-d99-d5": many(dims=(99, 5), strides="unaligned"),
+    # Heads that share a tile, in a group that does not fill it, and in one that needs two.
+    "varlen-packed-heads": Varlen([(n % 23, 9 * n) for n in range(70)], 14, 2, margin=2, lse_gradient=True),
+    "varlen-packed-heads-g80": Varlen([(1, 300), (3, 2), (0, 5)], 80, 1, (64, 64)),
+    # Loops that are cut into parts, of which some are empty.
+    "varlen-parts": Varlen([(3000, 3000), (5, 0), (200, 90), (1, 2500)], 3, 1, margin=3),
+    "varlen-parts-few-queries": Varlen([(2, 9000), (9, 700), (1, 0)], 14, 2, causal=False),
+    "varlen-parts-few-keys-d256": Varlen([(5000, 77)], 2, 1, (256, 256), causal=False),
 }
 
 _LIMITS = {
@@ -269,6 +278,7 @@ REPLAYED = [
     "decode-b67-rope-apart",
     "prefill-dq",
     "varlen-many-d192",
+    "varlen-parts",
     "quantize-d512",
     "dequantize-d576",
     *format_cases.REPLAYED,
@@ -360,6 +370,7 @@ GROWING = {
 
 SPILL_BUDGETS = {"latent_attention": (56, 210), "merge_partials": (0, 0)}
 SPILL_BUDGETS |= dict.fromkeys(("attend_queries", "differentiate_queries", "differentiate_keys"), (0, 0))
+SPILL_BUDGETS |= dict.fromkeys(("clear_counter", "merge_parts"), (0, 0))
 SPILL_BUDGETS |= dict.fromkeys(("weigh_token", "scatter_slab", "merge_shares"), (0, 0)) | {"attend_share": (32, 64)}
 
 WIDE_VARLEN = Varlen([(2, 2)], dims=WIDE)
@@ -374,6 +385,7 @@ def compiled_calls(kernel, path):
         cases = [Prefill(1, 64, d, topk, dtype=FP16 if d == 512 else BF16) for d, topk in sizes]
         cases += [Decode(1, 1, 64, d, Scope(topk), ragged(64) if d == 512 else None) for d, topk in sizes]
         cases += [Dense([999]), plain(1, 1, 64, 576, Scope(2048), ragged(64)), trained(1, 128, 576, 64), WIDE_VARLEN]
+        cases += [Varlen([(2, 2000)], 4, 1), Varlen([(2, 2)], dims=(72, 32))]
         cases += [*ROPE_APART, *(DenseFp8(Dense([999], s_q)) for s_q in (1, 2))]
         cases += [Into(Prefill(2, 16, 576, 2048, in_base_2=True), spare_heads=48), *format_cases.COMPILED[path]]
         return [case.build(kernel) for case in cases]

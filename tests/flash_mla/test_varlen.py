@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dropin.paths import recording_paths, taking
-from dropin.problem import judge, make_problem
+from dropin.problem import OUTPUT_GRADIENT, judge, make_problem
 from dropin.suites.flash_mla.varlen import Varlen
 
 from ..harness.targets import TARGETS
@@ -59,23 +59,30 @@ def test_saved_tensors_may_come_back_with_other_strides(mla, device, path):
             assert_same_bits(problem.call(mla), expected)
 
 
-@pytest.mark.parametrize(
-    ("case", "spoil", "reason"),
-    [
-        (Varlen([(2, 2)], dims=(64, 128)), None, "q and v have 64 and 128 channels"),
-        (Varlen([(2, 0)]), None, "k has no tokens"),
-        (Varlen([(2, 2)], strides="unaligned"), None, "q, with strides (402, 134, 1), has rows that are not aligned"),
-        (Varlen([(2, 2)]), lambda v: v[:1].expand_as(v), "v is broadcast, with strides (0, 128, 1)"),
-    ],
-)
-def test_hopper_says_why_it_declines(mla, device, monkeypatch, fresh_plans, case, spoil, reason):
-    problem = make_problem("declined", case, mla, device)
-    if spoil:
-        problem.arguments["v"] = spoil(problem.arguments["v"])
+def test_hopper_says_why_it_declines(mla, device, monkeypatch, fresh_plans):
+    problem = make_problem("declined", Varlen([(2, 0)]), mla, device)
     monkeypatch.setattr(mla._runtime.device, "describe_device", lambda _: mla._runtime.Device(*TARGETS["sm_90"]))
     with taking("hopper"):
         [choice] = mla.explain(problem.forward(mla))
-    assert choice.path == "portable" and choice.declined["hopper"].startswith(reason)
+    assert choice.path == "portable" and choice.declined["hopper"] == "k has no tokens"
+
+
+def test_broadcast_values_give_what_their_copy_does(mla, device, path):
+    problem = make_problem("broadcast", Varlen([(5, 7)], 2, 2, dims=(32, 32)), mla, device)
+    values = problem.arguments["v"][:1].expand(7, 2, 32)
+    with taking(path):
+        assert_same_bits(problem.call(mla, v=values), problem.call(mla, v=values.contiguous()))
+
+
+def test_a_sequence_of_nan_spoils_no_other(mla, device, path):
+    problem = make_problem("neighbours", Varlen([(5, 5)] * 3, 2, 1, dims=(32, 32)), mla, device)
+    with taking(path):
+        expected = problem.call(mla)
+        for name in ("q", "k", "v", OUTPUT_GRADIENT):
+            problem.arguments[name][5:10] = math.nan
+        results = problem.call(mla)
+    for others in (slice(5), slice(10, None)):
+        assert_same_bits([x[others] for x in results], [x[others] for x in expected])
 
 
 def small_problem(mla, device, packing):

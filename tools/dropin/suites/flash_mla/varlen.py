@@ -61,7 +61,7 @@ class Varlen:
     def build(self, kernel: ModuleType) -> Problem:
         lengths = [self.lengths[n] for n in torch.randperm(len(self.lengths)).tolist()]
         q_lengths, kv_lengths = ([pair[side] for pair in lengths] for side in (0, 1))
-        key_dim, value_dim = self.dims
+        key_dim = self.dims[0]
         q, grad = (self._draw(q_lengths, self.heads, dim) for dim in self.dims)
         k, v = (self._draw(kv_lengths, self.kv_heads, dim) for dim in self.dims)
         shape_scores(q, self.scores, self.scale or key_dim**-0.5)
@@ -78,7 +78,7 @@ class Varlen:
         if self.packing:
             arguments["head_dim_qk"] = key_dim
         arguments |= {"softmax_scale": self.scale, "causal": self.causal}
-        fast = key_dim in (128, 192) and value_dim == 128 and self.strides != "unaligned" and len(k) > 0
+        fast = len(k) > 0
         problem = varlen_problem(
             arguments, with_strides(grad, self.strides) if self.gradients else None, self.packing, fast
         )

@@ -24,7 +24,9 @@ class Forward(NamedTuple):
 class Backward(NamedTuple):
     call: Call
     grad: Operand  # of `out`; contiguous and aligned
-    statistics: Operand
+    lse_grad: Operand
+    out: Operand  # contiguous
+    lse: Operand  # contiguous [h_q, total_q]
     dq: Operand
     dk: Operand
     dv: Operand

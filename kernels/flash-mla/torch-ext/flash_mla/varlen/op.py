@@ -10,7 +10,6 @@ from .._ops import add_op_namespace_prefix, ops
 from .._runtime import AnyTensor, Operand, Operation, Paths, Plan, packed
 from .arguments import KvPacked, QkvPacked, Separate
 from .calls import Backward, Call, Forward
-from .statistics import plan_statistics
 
 _PATHS = Paths(__package__, "hopper", "portable")
 _CALL = "Tensor q, Tensor k, Tensor v, Tensor q_offsets, Tensor k_offsets, float scale, bool causal"
@@ -82,10 +81,9 @@ def _plan_backward(plan: Plan, saved: Saved) -> tuple[Operand, ...]:
         for gradient in gradients:
             plan.call(Tensor.zero_, gradient)
         return gradients
-    grad = packed(saved.grad)
     # A hook that offloads saved tensors may bring them back with other strides.
-    statistics = plan_statistics(plan, call, grad, saved.lse_grad, saved.out.contiguous(), saved.lse.mT.contiguous())
-    _PATHS.build(plan, Backward(call, grad, statistics, *gradients))
+    results = saved.out.contiguous(), saved.lse.mT.contiguous()
+    _PATHS.build(plan, Backward(call, packed(saved.grad), saved.lse_grad, *results, *gradients))
     return gradients
 
 

@@ -2,78 +2,166 @@
 
 from typing import Any
 
-from triton.experimental.gluon import language as gl
+import torch
+from torch import Tensor
 
-from ..._runtime import Descriptor, Device, Operand, Options, Plan, is_aligned
+from ..._runtime import (
+    Descriptor,
+    Device,
+    Operand,
+    Options,
+    Plan,
+    cdiv,
+    is_aligned,
+    next_power_of_2,
+    unaligned,
+    varying,
+)
 from ..calls import Backward, Call, Forward
-from ..sequences import spread
-from ..statistics import statistics_shape
-from . import forward
-from .key_gradients import STATISTICS, differentiate_keys
-from .protocol import LEAD, OWN, ROWS, TAIL
+from ..sequences import most_tiles, sequences_of
+from ..statistics import COUNTERS, plan_statistics
+from . import variants
+from .forward import attend_queries
+from .key_gradients import differentiate_keys
+from .merge import merge_parts
+from .protocol import ROWS, piece_layout
 from .query_gradient import differentiate_queries
+from .results import Extent
+from .schedule import MOST_ITEMS, Schedule, clear_counter
+from .sharing import Sharing, choose_pack, has_short_loops, share
+from .variants import Variant, piece_widths
 
-_LAYOUT = gl.NVMMASharedLayout(128, 16, rank=4)
-# Three warpgroups share 504 registers a thread, and the loader needs 24.
-_OPTIONS = Options(warps=4, registers=168)
+# Half of L2, each of whose two partitions keeps its own copy of what all multiprocessors read, less some for the rest.
+_CACHED_BYTES = 20 << 20
+_MERGED_ELEMENTS = 512
 
 
 def declines(work: Forward | Backward, device: Device) -> str | None:
-    """A descriptor cannot be empty or broadcast, and the statistics' coordinate has 32 bits."""
-    q, k, v = work.call[:3]
-    if q.shape[2] not in (128, 192) or v.shape[2] != 128:
-        return f"q and v have {q.shape[2]} and {v.shape[2]} channels, not 128 or 192, and 128"
-    heads, kinds, length = statistics_shape(work.call)
-    if heads * kinds * length >= 2**31:
-        return f"{heads} heads of {length} tokens, with each sequence's padding, need offsets beyond 32 bits"
-    if k.shape[0] == 0:
+    call = work.call
+    if call.k.shape[0] == 0:  # a descriptor cannot be empty
         return "k has no tokens"
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        if not is_aligned(x):
-            return f"{name}, with strides {x.stride()}, has rows that are not aligned to 16 bytes"
-        if 0 in _strides(x):
-            return f"{name} is broadcast, with strides {x.stride()}"
+    # Packing heads at most doubles them, and only a few tiles are ever cut into parts.
+    tiles = most_tiles(call, call.q.shape[0] + call.k.shape[0], ROWS.value) * call.q.shape[1]
+    if tiles >= MOST_ITEMS.value:
+        return f"there may be {tiles} tiles, not under {MOST_ITEMS.value}"
     return None
 
 
 def build(plan: Plan, work: Forward | Backward) -> None:
-    call = work.call
+    q, k, v = map(_readable, work.call[:3])
+    call = work.call._replace(q=q, k=k, v=v)
+    dims = int(q.shape[2]), int(v.shape[2])
     if isinstance(work, Forward):
-        inputs = _inputs(call, ROWS.value, forward.STEP.value)
-        _launch(plan, forward.attend_queries, call, call.q, **inputs, out=work.out, lse=work.lse)
+        _attend(plan, work._replace(call=call), variants.for_attention(*dims, choose_pack(call), has_short_loops(call)))
+    else:
+        _differentiate(plan, work._replace(call=call), dims)
+
+
+def _attend(plan: Plan, work: Forward, variant: Variant) -> None:
+    sharing, counter = share(work.call, variant, plan.device), work.lse.view(torch.int32)
+    if sharing.is_queued:
+        counter = plan.empty((1,), torch.int32)
+        plan.launch(clear_counter, (1,), Options(warps=1), counter=counter)
+    out, lse = (_in_parts(plan, x, sharing) for x in (work.out, work.lse))
+    _launch(plan, attend_queries, work.call, variant, sharing, counter, out=out.view(torch.uint8), lse=lse)
+    _merge(plan, out, work.out, lse, work.lse)
+
+
+def _differentiate(plan: Plan, work: Backward, dims: tuple[int, int]) -> None:
+    call, counters = work.call, plan.empty((COUNTERS.value,), torch.int32)
+    given = {"grad": _readable(work.grad), "statistics": plan_statistics(plan, work, counters)}
+
+    variant = variants.for_query_gradient(*dims, choose_pack(call), has_short_loops(call))
+    sharing = share(call, variant, plan.device)
+    dq = _in_parts(plan, work.dq, sharing)
+    _launch(plan, differentiate_queries, call, variant, sharing, counters, **given, dq=dq.view(torch.uint8))
+
+    passes = variants.for_key_gradients(*dims)
+    sharing = share(call, passes[0], plan.device)
+    dk, dv = (_in_parts(plan, x, sharing) for x in (work.dk, work.dv))
+    for number, variant in enumerate(passes, 1):
+        results = {"dk": dk.view(torch.uint8), "dv": dv.view(torch.uint8)}
+        _launch(plan, differentiate_keys, call, variant, sharing, counters[number:], **given, **results)
+    for partials, result in ((dq, work.dq), (dk, work.dk), (dv, work.dv)):
+        _merge(plan, partials, result)
+
+
+def _launch(
+    plan: Plan, kernel: Any, call: Call, variant: Variant, sharing: Sharing, counter: Operand, **tensors: Any
+) -> None:
+    band, step = (ROWS.value // variant.pack, variant.pack), (variant.step, 1)
+    own, q_box, k_box = (call.k, step, band) if variant.of_keys else (call.q, band, step)
+    tensors |= {"q": _describe(call.q, q_box), "k": _describe(call.k, k_box), "v": _describe(call.v, k_box)}
+    if "grad" in tensors:
+        tensors["grad"] = _describe(tensors["grad"], q_box)
+    schedule = Schedule(
+        sequences=sequences_of(call),
+        units=sharing.units,
+        parts=sharing.parts,
+        cached_rows=_CACHED_BYTES // (2 * (variant.key_dim + variant.value_dim)),
+        counter=unaligned(counter),
+        is_queued=int(sharing.is_queued),
+    )
+    plan.launch(
+        kernel,
+        (plan.device.multiprocessors,),
+        # Every thread starts with an equal share of the registers.
+        Options(warps=4, registers=512 // (variant.readers + 1) // 8 * 8, overlaps=True),
+        schedule=varying(schedule),
+        scale=call.scale,
+        extent=varying(Extent(sharing.parts, *own.shape[:2])),
+        VARIANT=variant,
+        **tensors,
+    )
+
+
+def _in_parts(plan: Plan, result: Operand, sharing: Sharing) -> Operand:
+    return result if sharing.parts == 1 else plan.empty((sharing.parts, *result.shape), torch.float32)
+
+
+def _merge(
+    plan: Plan, partials: Operand, result: Operand, partial_lse: Operand | None = None, lse: Operand | None = None
+) -> None:
+    if partials is result:
         return
-    keys, queries = choose_steps(call.q.shape[2])
-    inputs = _inputs(call, ROWS.value, keys) | {"grad": _describe(work.grad, ROWS.value)}
-    _launch(plan, differentiate_queries, call, call.q, **inputs, statistics=work.statistics, dq=work.dq)
+    parts, tokens, heads, dim = partials.shape
+    width = max(next_power_of_2(int(dim)), 32)
+    rows = _MERGED_ELEMENTS // width
+    plan.launch(
+        merge_parts,
+        (cdiv(tokens * heads, rows),),
+        Options(stages=1, overlaps=True),
+        partials=partials,
+        result=result,
+        partial_lse=partial_lse,
+        lse=lse,
+        parts=parts,
+        tokens=tokens,
+        heads=heads,
+        DIM=dim,
+        ROWS=rows,
+        WIDTH=width,
+    )
 
-    inputs = _inputs(call, queries, ROWS.value) | {"grad": _describe(work.grad, queries)}
-    statistics = Descriptor(work.statistics.view(-1), [queries], STATISTICS.value)
-    _launch(plan, differentiate_keys, call, call.k, **inputs, statistics=statistics, dk=work.dk, dv=work.dv)
 
-
-def choose_steps(head_dim: int) -> tuple[int, int]:
-    """How many keys dq's kernel takes at a time, and how many queries dk's does: the most that registers allow."""
-    return (128, 64) if head_dim == 128 else (64, 32)
-
-
-def _launch(plan: Plan, kernel: Any, call: Call, own: Operand, **tensors: Any) -> None:
-    programs, tiling = spread(call, own, OWN.value)
-    plan.launch(kernel, programs, _OPTIONS, tiling=tiling, scale=call.scale, **tensors)
-
-
-def _inputs(call: Call, query_rows: int, key_rows: int) -> dict[str, tuple[Descriptor, ...]]:
-    return {"q": _describe(call.q, query_rows), "k": _describe(call.k, key_rows), "v": _describe(call.v, key_rows)}
+def _readable(x: Operand) -> Operand:
+    """TMA needs rows that are aligned to 16 bytes, and not broadcast. Copying costs far less than doing without it."""
+    if is_aligned(x) and 0 not in _strides(x):
+        return x
+    tokens, heads, dim = x.shape
+    copy = x.new_empty(tokens, heads, cdiv(dim, 8) * 8)[..., :dim]
+    x.buffer.plan.call(Tensor.copy_, copy, x)
+    return copy
 
 
 def _strides(x: Operand) -> list[int]:
     """Of tokens and heads. An axis of one element may have any stride, which a descriptor might refuse."""
-    return [x.stride(dim) if x.shape[dim] > 1 else x.shape[2] for dim in (0, 1)]
+    return [x.stride(dim) if x.shape[dim] > 1 else 256 for dim in (0, 1)]
 
 
-def _describe(x: Operand, rows: int) -> tuple[Descriptor, ...]:
-    """One for each piece."""
+def _describe(x: Operand, box: tuple[int, int]) -> tuple[Descriptor, ...]:
+    """One for each piece. `box` is a tile's positions and heads."""
     (tokens, heads, dim), (token_stride, head_stride) = x.shape, _strides(x)
     # An empty last sequence starts at `tokens`, but has no tile to load.
-    view = x.as_strided((heads, tokens, tokens, dim), (head_stride, token_stride, token_stride, 1))
-    widths = (LEAD, TAIL) if dim > LEAD.value else (LEAD,)
-    return tuple(Descriptor(view, [1, 1, rows, width.value], _LAYOUT) for width in widths)
+    view = x.as_strided((tokens, tokens, heads, dim), (token_stride, token_stride, head_stride, 1))
+    return tuple(Descriptor(view, [1, *box, width], piece_layout(width, 4)) for width in piece_widths(int(dim)))

@@ -1,13 +1,11 @@
-"""One warpgroup's products with tiles of pieces, and the stores of their results."""
+"""One warpgroup's products with tiles of pieces."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from ..._runtime.gluon import sync_warps
-from ..sequences import Place
-from .protocol import LEAD, ROWS
+from .protocol import ROWS
 
 
 @gluon.constexpr_function
@@ -38,7 +36,7 @@ def start_dots(own: gl.tuple, others: gl.tuple) -> gl.base_value:
 
 
 @gluon.jit
-def as_operand(weights: tensor, DTYPE: constexpr, COLUMNS: constexpr = LEAD) -> tensor:
+def as_operand(weights: tensor, DTYPE: constexpr, COLUMNS: constexpr) -> tensor:
     return gl.convert_layout(weights.to(DTYPE), gl.DotOperandLayout(0, product_layout(COLUMNS), 2), assert_trivial=True)
 
 
@@ -63,33 +61,20 @@ def finish_sums(pending: gl.tuple, weights: tensor) -> gl.tuple:
 
 
 @gluon.jit
-def hide_unseen(x: tensor, place: Place, first_query: tensor, first_key: tensor, FILLING: constexpr) -> tensor:
-    """Rows are queries and columns are keys."""
-    last_key = first_query + place.reach - first_key + gl.arange(0, x.shape[0], gl.SliceLayout(1, x.type.layout))
-    key = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
-    return gl.where((key >= -first_key) & (key <= last_key[:, None]), x, FILLING)
+def columns_of(x: tensor) -> gl.tuple:
+    """Each element's column, as a constant and what its lane adds. Compared apart, they take no registers."""
+    column = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
+    return column & ~6, column & 6
 
 
 @gluon.jit
-def store_tile(
-    target: tensor,
-    heads: tensor,
-    head: tensor,
-    start: tensor,
-    first: tensor,
-    totals: gl.tuple,
-    factor: tensor,
-    spent: gl.tuple,
-) -> None:
-    """Into a contiguous [tokens, heads, channels], in whole lines by way of a tile that is no longer needed."""
-    DIM: constexpr = LEAD + (totals[1].shape[1] if len(totals) == 2 else 0)
-    LINES: constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    sync_warps()
-    for i in gl.static_range(len(totals)):
-        spent[i].store((totals[i] * factor).to(target.dtype.element_ty))
-    sync_warps()
-    positions = first + gl.arange(0, ROWS, gl.SliceLayout(1, LINES))[:, None]
-    starts = target + ((start + positions).to(gl.int64) * heads + head) * DIM
-    for i in gl.static_range(len(totals)):
-        channels = i * LEAD + gl.arange(0, totals[i].shape[1], gl.SliceLayout(0, LINES))[None, :]
-        gl.store(starts + channels, spent[i].load(LINES), positions >= 0)
+def hide_unseen(x: tensor, last_seen: tensor, first_key: tensor, PACK: constexpr, FILLING: constexpr) -> tensor:
+    """Rows are queries and columns are keys. `last_seen` is the first row's last key."""
+    key, lane = columns_of(x)
+    if first_key < 0:
+        x = gl.where(key >= -first_key - lane, x, FILLING)
+    if first_key + x.shape[1] - 1 > last_seen:
+        row = gl.arange(0, x.shape[0], gl.SliceLayout(1, x.type.layout))[:, None]
+        # A thread's two rows lie 8 apart, and so can share comparisons.
+        x = gl.where(key - (row & 8) // PACK <= last_seen - first_key + (row & ~8) // PACK - lane, x, FILLING)
+    return x

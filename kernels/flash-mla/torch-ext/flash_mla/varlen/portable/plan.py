@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 from ..._runtime import Device, Operand, Options, Plan
 from ..calls import Backward, Call, Forward
-from ..sequences import spread
+from ..statistics import plan_statistics
 from .kernels import attend_queries, differentiate_keys, differentiate_queries
 from .pieces import by_head, cut_channels
+from .places import spread
 
 
 class Tiles(NamedTuple):
@@ -29,7 +30,7 @@ def build(plan: Plan, work: Forward | Backward) -> None:
     if isinstance(work, Forward):
         _launch(plan, attend_queries, call, call.q, out=work.out, lse=work.lse)
     else:
-        given = {"grad": work.grad, "statistics": work.statistics}
+        given = {"grad": work.grad, "statistics": plan_statistics(plan, work)}
         _launch(plan, differentiate_queries, call, call.q, **given, dq=work.dq)
         _launch(plan, differentiate_keys, call, call.k, **given, dk=work.dk, dv=work.dv)
 
