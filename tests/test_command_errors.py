@@ -46,6 +46,8 @@ def dropin(tmp_path, monkeypatch):
         ("bench --saved good.json --chart missing/a.svg", "--chart missing/a.svg: there is no folder missing"),
         ("bench --saved good.json --chart folder.svg", "--chart must name a file, but folder.svg is a folder"),
         ("bench --saved good.json --chart a.txt", "--chart must end in one of .*, got a.txt"),
+        ("bench --saved good.json --chart a.svg --sweep", "--saved needs --chart, and takes no --json or --sweep"),
+        ("bench --sweep --json missing/a.json", "--json missing/a.json: there is no folder missing"),
         ("bench --chart missing/a.svg", "--chart missing/a.svg: there is no folder missing"),
         ("bench --json missing/a.json", "--json missing/a.json: there is no folder missing"),
     ],

@@ -27,8 +27,8 @@ from .suites import kernel_cases, matching, models
 from .timing import MILLISECONDS_A_CASE, alias_ratio, card_limits, host_microseconds, peak_memory, time_call
 from .workload import Call, Workload
 
-# The host is timed on many short calls, but on only one of those that hide it anyway.
-_HOST_CALLS, _LONG_MICROSECONDS = 100, 1000
+# The host is timed on a short call for each millisecond of the timing, but on only one of those that hide it anyway.
+_LONG_MICROSECONDS = 1000
 
 
 def bench(
@@ -167,7 +167,7 @@ def _measure(call: Call, workload: Workload, milliseconds: int) -> tuple[dict[st
         return results
 
     time, results = time_call(repeat, workload.use_graph, milliseconds)
-    host = host_microseconds([call] * (_HOST_CALLS if time < _LONG_MICROSECONDS else 1))
+    host = host_microseconds([call] * (milliseconds if time < _LONG_MICROSECONDS else 1))
     memory = {"peak_memory": peak_memory(call)} if workload.measure_memory else {}
     return {"us": time / workload.repeats, "host_us": host} | memory, results
 

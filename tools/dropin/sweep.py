@@ -35,7 +35,7 @@ def sweep(
 
         require_drawable(chart_path)
     curves: dict[str, Curve] = matching(pattern, kernel_cases("sweeps"))
-    report = new_report() | {"curves": {}}
+    report: dict[str, Any] = new_report() | {"curves": {}}
     with local_builds():
         for name, curve in tqdm(curves.items(), unit="curve"):
             points = report["curves"][name] = walk(load(name.partition("/")[0]), curve, skipped_peers, "cuda")

@@ -89,9 +89,9 @@ def prefill(kernel: ModuleType, heads: int, head_dim: int, topk: int, s_q: int =
     )
 
 
-def prefill_training(kernel: ModuleType, heads: int, head_dim: int, topk: int) -> Workload:
+def prefill_training(kernel: ModuleType, heads: int, head_dim: int, topk: int, **sizes: int) -> Workload:
     """The forward pass, and the gradients of q, kv and the sink."""
-    forward = prefill(kernel, heads, head_dim, topk)
+    forward = prefill(kernel, heads, head_dim, topk, **sizes)
     grad = _randn(len(forward.problem.arguments["q"]), heads, 512) / 10
     return Workload(
         with_gradients(forward.problem, ("q", "kv", "attn_sink"), grad),
@@ -123,7 +123,8 @@ def dense_fp8(kernel: ModuleType, **sizes: Any) -> Workload:
     outputs = plain.problem.arguments["q"][..., :512].nbytes
     peers = [Peer(_FLASH_MLA.name, _FLASH_MLA.module, _bind_flash_mla_fp8)]
     # FlashMLA rounds the softmax's weights to FP8.
-    return Workload(in_fp8(kernel, plain.problem), plain.flops, (plain.bytes + outputs) // 2, peers, most_distance=0.1)
+    problem = in_fp8(kernel, plain.problem, as_vllm=not sizes.get("batch_invariant"))
+    return Workload(problem, plain.flops, (plain.bytes + outputs) // 2, peers, most_distance=0.1)
 
 
 def decode(
