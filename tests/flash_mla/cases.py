@@ -368,10 +368,11 @@ GROWING = {
     "varlen-more-sequences": lambda length: Varlen([(1, 1)] * (length - 990), 2, 2, WIDE, packing="qkvpacked"),
 }
 
-SPILL_BUDGETS = {"latent_attention": (56, 210), "merge_partials": (0, 0)}
+SPILL_BUDGETS = {"latent_attention": (24, 150), "merge_partials": (0, 0)}
 SPILL_BUDGETS |= dict.fromkeys(("attend_queries", "differentiate_queries", "differentiate_keys"), (0, 0))
 SPILL_BUDGETS |= dict.fromkeys(("clear_counter", "merge_parts"), (0, 0))
-SPILL_BUDGETS |= dict.fromkeys(("weigh_token", "scatter_slab", "merge_shares"), (0, 0)) | {"attend_share": (32, 64)}
+SPILL_BUDGETS |= dict.fromkeys(("weigh_token", "differentiate_slab", "merge_shares"), (0, 0))
+SPILL_BUDGETS |= {"attend_share": (32, 64)}
 
 WIDE_VARLEN = Varlen([(2, 2)], dims=WIDE)
 ROPE_APART = [Dense([999], leftpad=[9], rope_apart=True), plain(1, 1, 16, 576, Scope(2048), rope_apart=True)]
@@ -387,6 +388,9 @@ def compiled_calls(kernel, path):
         cases += [Dense([999]), plain(1, 1, 64, 576, Scope(2048), ragged(64)), trained(1, 128, 576, 64), WIDE_VARLEN]
         cases += [Varlen([(2, 2000)], 4, 1), Varlen([(2, 2)], dims=(72, 32))]
         cases += [*ROPE_APART, *(DenseFp8(Dense([999], s_q)) for s_q in (1, 2))]
+        invariant = Dense([999], batch_invariant=True)
+        cases += [invariant, DenseFp8(invariant), Decode(1, 1, 64, 576, Scope(2048), batch_invariant=True)]
+        cases += [Prefill(1, 128, 576, 64, differentiated=("kv",))]
         cases += [Into(Prefill(2, 16, 576, 2048, in_base_2=True), spare_heads=48), *format_cases.COMPILED[path]]
         return [case.build(kernel) for case in cases]
     cases = [
@@ -407,10 +411,14 @@ def compiled_calls(kernel, path):
 def check_binary(binary):
     """Triton before 3.9 cannot give PTX a buffer's address, so the kernels work out where their buffers lie."""
     placed = {int(offset) for offset in re.findall(r"@global_smem, i\d+ (\d+)", binary.asm["llir"])}
-    if binary.name == "scatter_slab":
-        staging, tiles = 77824, 65536
-        assert {staging, staging + tiles} <= placed, sorted(placed)
-        assert "scatter_slab_param_0[128]" in binary.asm["ptx"]
+    if binary.name == "differentiate_slab":
+        tiles, barriers = 6 * 16384, 1024
+        own = min(offset for offset in placed if offset >= binary.metadata.shared - barriers)  # Triton's come last
+        assert min(placed - {0}) == tiles and own % 1024 == 0, sorted(placed)
+        assert own in {tiles + 2 * (rows * 144 + 128 * 128) + barriers for rows in (128, 128 + 3 * 64)}, (
+            "the barriers follow all other buffers"
+        )
+        assert "differentiate_slab_param_0[128]" in binary.asm["ptx"]
     if binary.name == "attend_share":
         assert 2 * (binary.metadata.shared + 1024) <= 228 * 1024, "two programs must fit on a multiprocessor"
     if binary.name == "latent_attention":

@@ -7,9 +7,9 @@ import torch
 
 from dropin.parity import bits
 from dropin.paths import taking
-from dropin.problem import make_problem
+from dropin.problem import judge, make_problem, poisoned_allocations
 from dropin.suites.flash_mla.cases import Decode, Scope
-from dropin.suites.flash_mla.dense import Dense
+from dropin.suites.flash_mla.dense import Dense, DenseFp8
 
 from .cases import GPU_PARITY
 
@@ -25,8 +25,10 @@ gpu = partial(pytest.param, marks=pytest.mark.gpu)
         gpu(Dense([20000, *range(50, 3000, 133)], 3, 6, 2, page_size=16)),
         gpu(Decode(75, 2, 128, 576, Scope(2048, lengths="ragged"))),
         gpu(Decode(40, 1, 64, 512, Scope(128), Scope(1024, 2), cache_dtype=torch.bfloat16)),
+        gpu(Decode(40, 2, 24, 576, Scope(1500))),
+        gpu(DenseFp8(Dense([0, 1, 70000, *range(50, 5000, 133)], 2))),
     ],
-    ids=["dense", "sparse", "dense-many", "dense-kv-heads", "sparse-many", "sparse-bf16-extra"],
+    ids=["dense", "sparse", "dense-many", "dense-kv-heads", "sparse-many", "sparse-bf16-extra", "sparse-even", "fp8"],
 )
 @pytest.mark.slow
 def test_neighbours_change_no_bit(mla, device, path, case):
@@ -46,6 +48,23 @@ def test_neighbours_change_no_bit(mla, device, path, case):
             assert torch.equal(bits(part), bits(expected[requests]))
     # The default sums in another order here, so the option is what holds the bits.
     assert not all(map(torch.equal, decode(shuffled[:16], False), (x[shuffled[:16]] for x in whole)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("wrap", [lambda case: case, DenseFp8], ids=["bf16", "fp8"])
+def test_width_of_the_table_changes_no_bit(mla, path, wrap):
+    """It decides how many pieces there is room for, and so in how many rounds the batch goes."""
+    lengths = [0, 640, 641, 300, *range(700, 4000, 37)]
+    problem = make_problem("width", wrap(Dense(lengths, 2, 40, batch_invariant=True)), mla, "cuda")
+    table, short = problem.arguments["block_table"], problem.arguments["cache_seqlens"] <= 640
+    with taking(path), poisoned_allocations():
+        tight = problem.call(mla)
+        wide = problem.call(mla, block_table=torch.nn.functional.pad(table, (0, 2000)))
+        narrow = problem.call(mla, block_table=table[:, :10])
+    judge(mla, problem, wide)
+    for expected, from_wide, from_narrow in zip(tight, wide, narrow, strict=True):
+        assert torch.equal(bits(from_wide), bits(expected))
+        assert torch.equal(bits(from_narrow[short]), bits(expected[short]))
 
 
 @pytest.mark.gpu

@@ -23,6 +23,17 @@ def test_shares_cover_every_block_on_the_workers_there_are(divide):
             assert (plan.workers - 1) * plan.share < cells <= plan.workers * plan.share
 
 
+def test_rounds_of_pieces_cover_the_batch_within_their_scratch(mla):
+    pieces = import_module(f"{mla.__name__}.latent.hopper.pieces")
+    device, draw = mla._runtime.Device("cuda", "sm_90", 132, 232448), random.Random(0)
+    for _ in range(1000):
+        count, size = draw.randint(1, 3000), int(2 ** draw.uniform(15, 29))
+        rounds = pieces.rounds_of(count, size, device)
+        assert [start for start, _ in rounds] + [count] == [0] + [stop for _, stop in rounds]
+        assert all(0 < stop - start <= rounds[0][1] for start, stop in rounds)
+        assert rounds[0][1] == 1 or rounds[0][1] * size <= 132 * pieces.SCRATCH_PER_MULTIPROCESSOR
+
+
 def test_no_batch_leaves_a_wave_nearly_empty(divide):
     blocks, workers = 32, 66
     for queries in range(1, 1025):

@@ -121,7 +121,7 @@ def test_metadata_may_be_tensors_bare_or_wrapped(mla, make, device, case):
 
 
 @pytest.mark.parametrize("case", [Decode(1, 1, 2, 512, Scope(576, tokens=64)), Dense([450], heads=2)])
-def test_enable_batch_invariant_splits_no_keys_and_is_remembered(mla, make, path, case):
+def test_enable_batch_invariant_splits_no_short_request_and_is_remembered(mla, make, path, case):
     def launches(**options):
         with taking(path), mla._runtime.rehearsal.rehearsing() as plans:
             problem.call(mla, **options)

@@ -28,6 +28,9 @@ GPU_CASES = {
     "many-zero-scale": trained(150, 128, 576, 130, scale=0.0),
     "many-short": trained(1000, 128, 576, 256, lengths="short"),
     "many-on-few-keys": trained(301, 128, 576, 256, s_kv=9),
+    "many-q-alone": Prefill(150, 16, 576, 300, differentiated=("q",)),
+    "many-kv-alone": Prefill(150, 100, 576, 500, 16384, differentiated=("kv",)),
+    "many-d512-h5": trained(150, 5, 512, 900, 100000, lengths="ragged"),
     "several-rounds": trained(600, 128, 576, 2048, 32768),
 }
 
@@ -45,7 +48,7 @@ def test_gradients_match_the_reference(mla, device, path, name):
 
 
 def test_rounds_may_have_one_token_and_passes_one_block_or_none(mla, device, path, monkeypatch, fresh_plans):
-    for name in ("SCRATCH_PER_MULTIPROCESSOR", "BYTES_PER_PASS", "MIN_BLOCKS_PER_PASS"):
+    for name in ("SCRATCH_PER_MULTIPROCESSOR", "RESIDENT_BYTES", "MIN_BLOCKS_PER_PASS"):
         monkeypatch.setattr(mla.latent_backward.launches, name, 1)
     problem = make_problem("rounds", trained(3, 128 if device == "cuda" else 16, 576, 140, s_kv=50), mla, device)
     with taking(path), poisoned_allocations():

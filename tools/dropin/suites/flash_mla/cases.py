@@ -61,7 +61,13 @@ def decode_problem(kernel: ModuleType, fast: bool = True, unit: float = 1.0, **a
         precision=dtype,
         row_arguments=("q", "indices", "topk_length", "extra_indices_in_kvcache", "extra_topk_length"),
         fast=fast,
+        most_scratch_bytes=decode_scratch(arguments),
     )
+
+
+def decode_scratch(arguments: dict[str, Any]) -> int:
+    """Batch invariance may take 2 MiB for each of up to 144 multiprocessors."""
+    return 288 << 20 if arguments.get("batch_invariant") else Problem.most_scratch_bytes
 
 
 def shape_scores(q: Tensor, scores: Scores, scale: float) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...parity import Tolerance
 from ...problem import Problem
-from .cases import DECODE_LSE, Scores, Strides, shape_scores, split_cache, with_strides
+from .cases import DECODE_LSE, Scores, Strides, decode_scratch, shape_scores, split_cache, with_strides
 
 _GARBAGE_PAGE = 2147480000
 
@@ -26,6 +26,7 @@ def dense_problem(kernel: ModuleType, fast: bool = True, unit: float = 1.0, **ar
         precision=dtype,
         row_arguments=("q", "block_table", "cache_seqlens", "cache_leftpad"),
         fast=fast,
+        most_scratch_bytes=decode_scratch(arguments),
     )
 
 

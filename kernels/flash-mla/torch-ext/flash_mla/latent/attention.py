@@ -2,8 +2,8 @@
 
 Those are aligned and contiguous, except that prefill's `out` may have gaps between its tokens.
 
-With `may_split`, how a token's keys are split among programs depends on the whole batch, and decides the order of
-their sum.
+How a token's keys are split among programs decides the order of their sum. Where a call `is_batch_invariant`, that must
+not depend on the rest of the batch.
 """
 
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ class SparseAttention(NamedTuple):
     out: Operand
     lse: Operand
     max_logits: Operand | None
-    may_split: bool = True
+    is_batch_invariant: bool = False
     in_base_2: bool = False  # `lse` and `max_logits`
     out_stride: Any = None  # between the tokens of `out`, if they have gaps
 
@@ -51,7 +51,7 @@ class DenseAttention(NamedTuple):
     causal_tokens: int  # the rows form this many equal runs; the last sees every key, and each earlier one a key fewer
     out: Operand
     lse: Operand
-    may_split: bool
+    is_batch_invariant: bool
     leftpad: Operand | None  # int32 [b]
     rope_cache: Operand | None  # the last 64 channels, if `cache` has only 512 of 576
     descales: tuple[Operand, ...] = ()  # q's and the cache's, if both are uint8 e4m3 codes

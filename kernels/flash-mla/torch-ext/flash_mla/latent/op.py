@@ -58,8 +58,8 @@ def _plan_sparse_decode(plan: Plan, call: SparseDecode) -> tuple[Operand, Operan
     scopes: tuple[Keys, ...] = (Keys(call.cache, call.indices, call.lengths, call.rope_cache),)
     if call.extra_cache is not None:
         scopes += (Keys(call.extra_cache, call.extra_indices, call.extra_lengths),)
-    filled, lse, may_split = _filled_for(call.out, call.q), _new_lse(call.q), not call.batch_invariant
-    _PATHS.build(plan, SparseAttention(call.q, scopes, *formats, call.scale, call.sink, filled, lse, None, may_split))
+    filled, lse, invariant = _filled_for(call.out, call.q), _new_lse(call.q), call.batch_invariant
+    _PATHS.build(plan, SparseAttention(call.q, scopes, *formats, call.scale, call.sink, filled, lse, None, invariant))
     return _delivered(plan, filled, call.out), lse.mT
 
 
@@ -71,9 +71,9 @@ def _plan_dense_decode(plan: Plan, call: DenseDecode) -> tuple[Operand, Operand]
     # All of a KV head's tokens and query heads become the rows of one query, so that its keys are read once.
     rows = q.view(batch, s_q, kv_heads, group, head_dim).transpose(1, 2).reshape(batch, kv_heads, s_q * group, head_dim)
     filled, lse = _filled_for(None if is_reordered else out, q), _new_lse(q)
-    causal_tokens, may_split, key_format = s_q if causal else 1, not batch_invariant, format_of_keys(q)
+    causal_tokens, key_format = s_q if causal else 1, format_of_keys(q)
     attention = DenseAttention(
-        rows, cache, table, lengths, key_format, scale, causal_tokens, filled, lse, may_split, leftpad, rope_cache
+        rows, cache, table, lengths, key_format, scale, causal_tokens, filled, lse, batch_invariant, leftpad, rope_cache
     )
     _PATHS.build(plan, attention._replace(descales=tuple(descales)) if q.dtype == torch.uint8 else attention)
     if not is_reordered:

@@ -1,10 +1,10 @@
-"""The kernels of sparse prefill's gradients that come before and after the weights; see `rounds`."""
+"""The kernels of sparse prefill's gradients that both paths use; see `rounds`."""
 
 import triton
 import triton.language as tl
 
 from .._runtime import Strided, address
-from .rounds import KEY_BLOCK, LOG2E, Round, Task, blocks_of_pass, find_task, read_slots, weights_at
+from .rounds import KEY_BLOCK, LOG2E, Round, Task, find_task, read_slots, weights_at
 
 # A program takes a *slab*: this many of the value's channels, and an eighth as many of the 64 that may follow them.
 # A token's slabs are neighbours in the grid, so that they find each other's weights and slopes in L2.
@@ -72,12 +72,12 @@ def fill_coefficients(
 
 
 @triton.jit
-def _channels_of(slab: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def channels_of(slab: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return slab * SLAB + tl.arange(0, SLAB)[None, :], 512 + slab * (SLAB // 8) + tl.arange(0, SLAB // 8)[None, :]
 
 
 @triton.jit
-def _tile_of(task: Task, block: tl.tensor, BLOCK_HEADS: tl.constexpr) -> tl.tensor:
+def tile_of(task: Task, block: tl.tensor, BLOCK_HEADS: tl.constexpr) -> tl.tensor:
     offsets = tl.arange(0, BLOCK_HEADS)[:, None] * KEY_BLOCK + tl.arange(0, KEY_BLOCK)[None, :]
     return weights_at(task, block) + offsets
 
@@ -92,12 +92,12 @@ def store_query_gradient(
     BLOCK_HEADS: tl.constexpr,
 ) -> None:
     task = find_task(current, tl.program_id(0) // SLABS, BLOCK_HEADS)
-    channels, rope = _channels_of(tl.program_id(0) % SLABS)
+    channels, rope = channels_of(tl.program_id(0) % SLABS)
     total = tl.zeros((BLOCK_HEADS, SLAB), tl.float32)
     rope_total = tl.zeros((BLOCK_HEADS, SLAB // 8), tl.float32)
     for block in range(tl.cdiv(task.count, KEY_BLOCK)):
         slots = read_slots(task, block * KEY_BLOCK + tl.arange(0, KEY_BLOCK))[:, None]
-        slopes = tl.load(_tile_of(task, block, BLOCK_HEADS) + task.plane)
+        slopes = tl.load(tile_of(task, block, BLOCK_HEADS) + task.plane)
         keys = address(kv, (slots,))
         total = tl.dot(slopes, tl.load(keys + channels, slots >= 0, 0.0), total)
         if HEAD_DIM == 576:
@@ -107,46 +107,3 @@ def store_query_gradient(
     tl.store(targets + channels, (total * scale).to(dq.dtype.element_ty), head_ids < current.heads)
     if HEAD_DIM == 576:
         tl.store(targets + rope, (rope_total * scale).to(dq.dtype.element_ty), head_ids < current.heads)
-
-
-@triton.jit
-def _stream(task: Task, block: tl.tensor, end: tl.tensor, BLOCK_HEADS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """A block's weights and slopes, which must not push kv's gradient out of L2."""
-    tile = _tile_of(task, block, BLOCK_HEADS)
-    weights = tl.load(tile, block < end, eviction_policy="evict_first")
-    return weights, tl.load(tile + task.plane, block < end, eviction_policy="evict_first")
-
-
-@triton.jit
-def add_key_gradients(
-    current: Round,
-    scale: tl.tensor,
-    q: Strided,
-    grad: tl.tensor,
-    dkv: tl.tensor,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-) -> None:
-    task = find_task(current, tl.program_id(0) // SLABS, BLOCK_HEADS)
-    channels, rope = _channels_of(tl.program_id(0) % SLABS)
-    head_ids = (task.first_head + tl.arange(0, BLOCK_HEADS)[:, None]).to(tl.int64)
-    live, starts = head_ids < current.heads, address(q, (task.token, head_ids))
-    queries = tl.load(starts + channels, live, 0.0, eviction_policy="evict_first")
-    grads = tl.load(
-        grad + (task.token * current.heads + head_ids) * 512 + channels, live, 0.0, eviction_policy="evict_first"
-    )
-    if HEAD_DIM == 576:
-        rope_queries = tl.load(starts + rope, live, 0.0)
-    begin, end = blocks_of_pass(task)
-    weights, slopes = _stream(task, begin, end, BLOCK_HEADS)
-    for block in range(begin, end):
-        slots = read_slots(task, block * KEY_BLOCK + tl.arange(0, KEY_BLOCK))[:, None]
-        if HEAD_DIM == 576:
-            rope_total = tl.dot(tl.trans(slopes), rope_queries) * scale
-        total = tl.dot(tl.trans(weights), grads, tl.dot(tl.trans(slopes), queries) * scale)
-        # The next block arrives while the atomics drain. Triton's own pipelining would drop the eviction policy.
-        weights, slopes = _stream(task, block + 1, end, BLOCK_HEADS)
-        targets = dkv + slots.to(tl.int64) * HEAD_DIM
-        if HEAD_DIM == 576:
-            tl.atomic_add(targets + rope, rope_total, slots >= 0, sem="relaxed")
-        tl.atomic_add(targets + channels, total, slots >= 0, sem="relaxed")

@@ -1,15 +1,15 @@
 """How tokens are cut into rounds, and the launches that both paths make in each; see `rounds`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .._runtime import Device, Operand, Options, Plan, Strided, cdiv, next_power_of_2, varying
-from .gradients import SLABS, add_key_gradients, order_indices, store_query_gradient
+from .._runtime import Device, Operand, Options, Plan, Strided, cdiv, varying
+from .gradients import SLABS, order_indices, store_query_gradient
 from .rounds import KEY_BLOCK, Round
 
 SCRATCH_PER_MULTIPROCESSOR = 4 << 20
-BYTES_PER_PASS = 20 << 20  # of kv's gradient: what stays in L2 while the weights stream through
+RESIDENT_BYTES = 20 << 20  # of kv's gradient: what stays in L2 while the weights stream through
 MIN_BLOCKS_PER_PASS = 6  # each pass loads the queries again
 
 
@@ -31,20 +31,24 @@ class Backward(NamedTuple):
 Step = Callable[[Plan, Backward, Round, int], None]
 
 
-def block_heads(call: Backward, device: Device) -> int:
-    """How many heads a program of the two gradients takes."""
-    return min(max(next_power_of_2(call.q.shape[1]), 16), 128 if device.arch == "sm_90" else 64)
+def most_heads(device: Device) -> int:
+    """How many a program of the two gradients may take."""
+    return 128 if device.arch == "sm_90" else 64
 
 
-def count_passes(call: Backward) -> int:
-    to_fit_l2 = (4 * call.kv.numel() + BYTES_PER_PASS // 2) // BYTES_PER_PASS
-    return max(min(to_fit_l2, cdiv(call.indices.shape[1], KEY_BLOCK.value) // MIN_BLOCKS_PER_PASS, 16), 1)
+def parts_to_fit_l2(call: Backward) -> int:
+    """Into how many kv's gradient must be cut."""
+    return max((4 * call.kv.numel() + RESIDENT_BYTES // 2) // RESIDENT_BYTES, 1)
 
 
-def plan_rounds(plan: Plan, call: Backward, head_padding: int, fill_round: Step, add_round: Step) -> None:
+def count_passes(call: Backward, parts: int) -> int:
+    return max(min(parts, cdiv(call.indices.shape[1], KEY_BLOCK.value) // MIN_BLOCKS_PER_PASS, 16), 1)
+
+
+def plan_rounds(plan: Plan, call: Backward, head_padding: int, passes: int, steps: Sequence[Step]) -> None:
     """Every round reuses one scratch. Only their number is fixed in the plan."""
     (s_q, topk), heads = call.indices.shape, int(call.q.shape[1])
-    ordered, counts = _order(plan, call)
+    ordered, counts = _order(plan, call, passes)
     padded_heads = cdiv(heads, head_padding) * head_padding
     token_shape = (cdiv(topk, KEY_BLOCK.value), 2, padded_heads, KEY_BLOCK.value)
     budget = SCRATCH_PER_MULTIPROCESSOR * plan.device.multiprocessors
@@ -54,14 +58,11 @@ def plan_rounds(plan: Plan, call: Backward, head_padding: int, fill_round: Step,
         first = number * most_tokens
         current = Round(first, heads, padded_heads, topk, ordered, counts, scratch)
         tokens = most_tokens if number < rounds - 1 else s_q - first
-        fill_round(plan, call, current, tokens)
-        if call.dq.numel() > 0:
-            _store_query_gradient(plan, call, current, tokens)
-        if call.dkv.numel() > 0:
-            add_round(plan, call, current, tokens)
+        for step in steps:
+            step(plan, call, current, tokens)
 
 
-def _order(plan: Plan, call: Backward) -> tuple[Operand, Operand]:
+def _order(plan: Plan, call: Backward, parts: int) -> tuple[Operand, Operand]:
     indices, (tokens, topk) = call.indices, call.indices.shape
     ordered, counts = indices.new_empty((tokens, topk)), indices.new_empty(tokens)
     plan.launch(
@@ -74,7 +75,7 @@ def _order(plan: Plan, call: Backward) -> tuple[Operand, Operand]:
         lengths=indices if call.lengths is None else call.lengths,
         has_lengths=int(call.lengths is not None),
         s_kv=call.kv.shape[0],
-        parts=count_passes(call),
+        parts=parts,
         ordered=ordered,
         counts=counts,
         BLOCK=512,
@@ -82,8 +83,8 @@ def _order(plan: Plan, call: Backward) -> tuple[Operand, Operand]:
     return ordered, counts
 
 
-def _store_query_gradient(plan: Plan, call: Backward, current: Round, tokens: int) -> None:
-    device, heads = plan.device, block_heads(call, plan.device)
+def query_gradient_alone(plan: Plan, call: Backward, current: Round, tokens: int) -> None:
+    device, heads = plan.device, min(current.padded_heads, most_heads(plan.device))
     # Gathering keys by index takes two stages for each of their buffers.
     stages = 5 if device.arch == "sm_90" else 2 if device.backend == "hip" else 3
     plan.launch(
@@ -94,23 +95,6 @@ def _store_query_gradient(plan: Plan, call: Backward, current: Round, tokens: in
         scale=call.scale,
         kv=Strided.of_rows(call.kv),
         dq=call.dq,
-        HEAD_DIM=call.q.shape[2],
-        BLOCK_HEADS=heads,
-    )
-
-
-def add_by_atomics(plan: Plan, call: Backward, current: Round, tokens: int) -> None:
-    """Add a round to kv's gradient, with Triton's own atomics."""
-    heads = block_heads(call, plan.device)
-    plan.launch(
-        add_key_gradients,
-        (tokens * (current.padded_heads // heads * SLABS.value), count_passes(call)),
-        Options(warps=4, stages=1),
-        current=varying(current),
-        scale=call.scale,
-        q=Strided.of_rows(call.q),
-        grad=call.grad,
-        dkv=call.dkv,
         HEAD_DIM=call.q.shape[2],
         BLOCK_HEADS=heads,
     )

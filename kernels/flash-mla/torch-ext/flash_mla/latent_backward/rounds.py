@@ -62,10 +62,12 @@ def read_slots(task: Task, positions: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def blocks_of_pass(task: Task) -> tuple[tl.tensor, tl.tensor]:
-    """The grid's second axis counts passes, each of which takes the next share of every token's blocks."""
-    blocks, number, passes = tl.cdiv(task.count, KEY_BLOCK), tl.program_id(1), tl.num_programs(1)
-    return blocks * number // passes, blocks * (number + 1) // passes
+def in_pass(task: Task) -> Task:
+    """The grid's third axis counts passes, each of which takes the next share of every token's blocks."""
+    blocks, number, passes = tl.cdiv(task.count, KEY_BLOCK), tl.program_id(2), tl.num_programs(2)
+    begin, end = blocks * number // passes, blocks * (number + 1) // passes
+    count = tl.maximum(tl.minimum(task.count, end * KEY_BLOCK) - begin * KEY_BLOCK, 0)
+    return Task(task.token, task.first_head, task.slots + begin * KEY_BLOCK, count, weights_at(task, begin), task.plane)
 
 
 @triton.jit

@@ -1,9 +1,16 @@
 """The accumulator: two warpgroups that hold the output, and widen quantised keys between its products."""
 
+from typing import Any
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    warpgroup_mma,
+    warpgroup_mma_accumulator,
+)
 
 from .memory import Pipeline, barriers_address, read_word, slot_address, weights_in
 from .protocol import (
@@ -36,13 +43,26 @@ _RESCALE = constexpr(
     + "".join(f"mul.f32 ${i}, ${i}, ${256 + (i & 2)};\n" for i in range(128))
     + "DONE: }"
 )
-_RESCALE_CONSTRAINTS = constexpr(",".join(["=f"] * 128 + [str(i) for i in range(128)] + ["f"] * 128))
+_IN_PLACE = constexpr(",".join(["=f"] * 128 + [str(i) for i in range(128)]))
+_RESCALE_CONSTRAINTS = constexpr(_IN_PLACE.value + ",f" * 128)
 
 
 @gluon.jit
 def _rescale(out: tensor, factors: tensor) -> tensor:
     """Multiply each head's output by its factor; a warp whose factors are all 1 skips the work."""
     return gl.inline_asm_elementwise(_RESCALE, _RESCALE_CONSTRAINTS, [out, factors[:, None]], gl.float32, True, 128)
+
+
+@builtin
+def _registers_of(pending: warpgroup_mma_accumulator, _semantic: Any = None) -> tensor:
+    return tensor(pending.handle, pending.type.tensor_type)
+
+
+@gluon.jit
+def _await_own(pending: warpgroup_mma_accumulator) -> tensor:
+    """Triton 3.9's own wait makes the two warpgroups meet, although they run half a product apart."""
+    PTX: constexpr = "wgmma.wait_group.sync.aligned 0;"
+    return gl.inline_asm_elementwise(PTX, _IN_PLACE, [_registers_of(pending)], gl.float32, False, 128)
 
 
 @gluon.jit
@@ -106,7 +126,7 @@ def accumulate(pipe: Pipeline, results: Results, VARIANT: constexpr) -> None:
                 # Only now, so that this product, which widening waits for, goes ahead of that item's scores.
                 _pass_on_next(barriers, item, FORMAT)
                 ahead = _look_ahead(pipe, barriers, item, VARIANT)
-                out = warpgroup_mma_wait(0, deps=[pending])
+                out = _await_own(pending)
                 arrive(barriers, RELEASED, item)
                 target = note
                 note, next_note = _prepare(pipe, offsets, next_note, ahead, VARIANT)

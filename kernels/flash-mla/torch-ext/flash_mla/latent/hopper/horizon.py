@@ -8,8 +8,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import shared_memory_descriptor, tensor
 
-from ..._runtime.ptx import opaque
 from .memory import FOUR_WORDS
+from .threads import first_key_of, heads_of
 
 
 @gluon.jit
@@ -22,9 +22,8 @@ def write_horizon(holes: shared_memory_descriptor, remaining: tensor, causal_tok
 
 
 @gluon.jit
-def mask_beyond_horizon(scores: tensor, holes: shared_memory_descriptor) -> tensor:
+def mask_beyond_horizon(scores: tensor, holes: shared_memory_descriptor, thread: tensor) -> tensor:
     groups, bounds = gl.split(holes.load(FOUR_WORDS).reshape([2, 2]))
-    row = gl.arange(0, 64, gl.SliceLayout(1, scores.type.layout)) + opaque(0)
-    key = gl.arange(0, 64, gl.SliceLayout(0, scores.type.layout))
-    visible = (key * gl.max(groups, 0))[None, :] <= (row + gl.max(bounds, 0))[:, None]
+    group, step = gl.max(groups, 0), gl.arange(0, 64, gl.SliceLayout(0, scores.type.layout)) & ~6
+    visible = (step * group)[None, :] <= (heads_of(thread) + gl.max(bounds, 0) - first_key_of(thread) * group)[:, None]
     return gl.where(visible, scores, float("-inf"))

@@ -2,7 +2,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language import constexpr, tensor
+from triton.experimental.gluon.language import constexpr
 
 from ..._runtime.ptx import run
 from .accumulator import accumulate
@@ -12,19 +12,20 @@ from .protocol import ACCUMULATOR_WARPS, SCORER_WARPS, initialise
 from .results import Outputs, results_of
 from .schedule import Place, Schedule, find_place
 from .scorer import score
+from .softmax import Scales
 from .sources import Queries
 
 
 @gluon.jit
 def latent_attention(
-    queries: Queries, scopes: gl.tuple, scale: tensor, outputs: Outputs, schedule: Schedule, VARIANT: constexpr
+    queries: Queries, scopes: gl.tuple, scales: Scales, outputs: Outputs, schedule: Schedule, VARIANT: constexpr
 ) -> None:
     """`scopes` holds one or two `ListedKeys`, or in dense decode one `PagedKeys`."""
     if VARIANT.splits:
         # The merge may be scheduled now; it waits for this grid before it reads.
         run("griddepcontrol.launch_dependents;", "=r", ())
         share, place = find_place(schedule, scopes, queries.tokens, VARIANT)
-        schedule = Schedule(schedule.queries, share, schedule.overhead, schedule.merges)
+        schedule = Schedule(schedule.queries, share, schedule.overhead, schedule.merges, schedule.pieces)
     else:
         place = Place(gl.program_id(1), gl.to_tensor(0), gl.to_tensor(1))
 
@@ -36,7 +37,7 @@ def latent_attention(
     gl.warp_specialize(
         [
             (load, (pipe, queries, scopes, schedule, place, VARIANT)),
-            (score, (pipe, results, scale, VARIANT)),
+            (score, (pipe, results, scales, VARIANT)),
             (accumulate, (pipe, results, VARIANT)),
         ],
         [SCORER_WARPS, ACCUMULATOR_WARPS],

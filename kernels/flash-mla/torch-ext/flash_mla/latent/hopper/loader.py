@@ -42,8 +42,9 @@ from .protocol import (
     wait,
     weight_buffer,
 )
-from .schedule import Place, Schedule, record_split
+from .schedule import Place, Schedule, place_after, record_piece, record_split
 from .sources import Queries, count_blocks, key_rows, query_rows, read_indices, rope_rows, select
+from .threads import afresh
 from .variant import BY_TABLE
 from .widen import SCALES_PANEL, widen_rope
 
@@ -54,12 +55,6 @@ class Cursor(NamedTuple):
     item: Item
     previous_note: tensor
     previous_rows: Rows
-
-
-@gluon.jit
-def _afresh(thread: tensor, cursor: Cursor) -> tensor:
-    """Add a zero that seems to change with each item: addresses made ahead of the loops would spill."""
-    return thread + (opaque(cursor.item.slot) >> 2)
 
 
 @gluon.jit
@@ -114,7 +109,7 @@ def _load_item(
     """A block's `details` are its horizon in dense decode, and where formats mix whether it is the extra cache's."""
     FORMAT: constexpr = VARIANT.format
     EXTRA: constexpr = VARIANT.extra_format
-    thread = _afresh(thread, cursor)
+    thread = afresh(thread, cursor.item.slot)
     # RoPE is wanted sooner than the next item, unless that has yet to be widened. RoPE that the loader
     # itself widens would queue behind that item's copies.
     ROPE_FIRST: constexpr = not FORMAT.is_fp8 or KIND != KEYS or FORMAT.rope_bits == 8
@@ -147,6 +142,8 @@ def _load_item(
     if VARIANT.has_rope and not FORMAT.is_fp8 and KIND == KEYS:
         rows = rope_rows(scopes[0], rows)
         prefetch_line(rows, FORMAT.rope_start)  # its RoPE will have no time for a trip beyond L2
+    if KIND != KEYS:  # only keys' rows are used again, and a source that never changes needs no register
+        rows = cursor.previous_rows
     return Cursor(shifted(cursor.item, 1), gl.to_tensor(note), rows)
 
 
@@ -172,13 +169,16 @@ def load(
     nowhere = Rows(scopes[0].cache.to(gl.int64), gl.zeros_like(thread).to(gl.uint32))
     cursor = Cursor(first_item(), gl.to_tensor(STOP), nowhere)
     segment = first_segment()
+    IN_PIECES: constexpr = len(schedule.pieces) == 1
     query, first, stop = place
-    while (query < schedule.queries) & (stop > 0):
+    while (query < schedule.queries) & (stop > (first if IN_PIECES else 0)):
         batch, token = query // queries.tokens, query % queries.tokens
         selection = select(scopes, batch, token, VARIANT)
         blocks = count_blocks(selection.kept)
-        index = read_indices(scopes, selection, _afresh(thread, cursor), first, VARIANT)
-        if VARIANT.splits:
+        index = read_indices(scopes, selection, afresh(thread, cursor.item.slot), first, VARIANT)
+        if IN_PIECES:
+            last, target = record_piece(schedule, query, first, blocks, queries.heads)
+        elif VARIANT.splits:
             last = gl.minimum(blocks, stop)
             target = record_split(schedule, query, first, last, blocks)
         else:
@@ -186,8 +186,8 @@ def load(
             target = 2 * query
         # Indices run two blocks ahead, and the first must not queue behind the query's copies.
         rows, to_scales = key_rows(scopes, selection, thread, first, index, VARIANT)
-        index = read_indices(scopes, selection, _afresh(thread, cursor), first + 1, VARIANT)
-        heads = query_rows(queries, _afresh(thread, cursor), batch, token)
+        index = read_indices(scopes, selection, afresh(thread, cursor.item.slot), first + 1, VARIANT)
+        heads = query_rows(queries, afresh(thread, cursor.item.slot), batch, token)
         cursor = _load_item(pipe, scopes, barriers, thread, cursor, heads, 0, 0, QUERY, QUERY, VARIANT)
 
         for block in range(first, last):
@@ -197,13 +197,15 @@ def load(
                 details = (selection.kept[0] - 64 * block, scopes[0].causal_tokens, scopes[0].group)
             cursor = _load_item(pipe, scopes, barriers, thread, cursor, rows, to_scales, details, note, KEYS, VARIANT)
             if block == first:  # the tails wait for the previous segment's last scores; the keys need not
-                fresh = _afresh(thread, cursor)
+                fresh = afresh(thread, cursor.item.slot)
                 _load_tails(pipe, barriers, fresh, query_rows(queries, fresh, batch, token), segment, VARIANT)
             rows, to_scales = key_rows(scopes, selection, thread, block + 1, index, VARIANT)
-            index = read_indices(scopes, selection, _afresh(thread, cursor), block + 2, VARIANT)
+            index = read_indices(scopes, selection, afresh(thread, cursor.item.slot), block + 2, VARIANT)
 
         segment = adjacent_segment(segment)
-        if VARIANT.splits:
+        if IN_PIECES:
+            query, first, stop = place_after(schedule, Place(query, first, stop), last, blocks)
+        elif VARIANT.splits:
             query += 1
             first = 0
             stop -= blocks + schedule.overhead

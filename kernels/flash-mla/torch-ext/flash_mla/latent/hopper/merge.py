@@ -1,11 +1,11 @@
-"""Merge the partial results of the queries that several workers shared, in the workers' order."""
+"""Merge the partial results of the queries that several workers shared, in the keys' order."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
 from ..._runtime.ptx import run
-from .results import PARTIAL_SIZE, PARTIAL_STATS, Outputs, conclude, read_sinks, results_of, token_start
+from .results import PARTIAL_SIZE, PARTIAL_STATS, PARTIAL_UNIT, Outputs, conclude, read_sinks, results_of, token_start
 from .softmax import NO_BASE
 
 # A partial output is stored in quads: two channels of two heads. A thread follows one quad through
@@ -24,10 +24,13 @@ def _axes(PARTS: constexpr, LAYOUT: constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _parts(first: tensor, start: tensor, step: tensor) -> tensor:
-    """The first worker left its second partial result, the others their first. Steps add constants."""
-    pair = first + start * (2 * PARTIAL_SIZE) + ((step == 0) & (start == 0)) * PARTIAL_SIZE
-    return pair + step * (2 * PARTIAL_SIZE)
+def _parts(first: tensor, start: tensor, step: tensor, heads: tensor, IN_PIECES: constexpr) -> tensor:
+    if IN_PIECES:
+        return first + (start + step) * (gl.cdiv(heads, 16) * PARTIAL_UNIT)
+    else:
+        # The first worker left its second partial result, the others their first. Steps add constants.
+        pair = first + start * (2 * PARTIAL_SIZE) + ((step == 0) & (start == 0)) * PARTIAL_SIZE
+        return pair + step * (2 * PARTIAL_SIZE)
 
 
 @gluon.jit
@@ -40,8 +43,10 @@ def merge_partials(
     merges: tensor,
     outputs: Outputs,
     workers: tensor,
+    even_parts: tensor,
     HAS_MAX_LOGITS: constexpr,
     IN_BASE_2: constexpr,
+    IN_PIECES: constexpr,
     PARTS: constexpr,
     RUNS: constexpr,
 ) -> None:
@@ -54,24 +59,30 @@ def merge_partials(
     sinks = read_sinks(results, head)
 
     run("griddepcontrol.wait;", "=r", ())
-    entry = merges + 3 * gl.program_id(2)
-    query, first_worker, followers = gl.load(entry), gl.load(entry + 1), gl.load(entry + 2)
+    # The smallest calls are cut evenly, and would notice the wait for these loads.
+    query, first, followers = gl.program_id(2), gl.program_id(2) * even_parts, even_parts - 1
+    if even_parts == 0:
+        entry = merges + 3 * gl.program_id(2)
+        query, first, followers = gl.load(entry), gl.load(entry + 1), gl.load(entry + 2)
     if followers > 0:
-        partials = outputs.partials + (group // 4 * workers + first_worker) * (2 * PARTIAL_SIZE)
-        stats = partials + (PARTIAL_STATS + group % 4 * 16 + thread // 4 % 8 * 2 + side)
-        values = partials + (group % 4 * (16 * 512) + first_run * 512 + quad * 4 + element)
+        if IN_PIECES:
+            partials = outputs.partials + (first * gl.cdiv(heads, 16) + group // 4 * 4) * PARTIAL_UNIT
+        else:
+            partials = outputs.partials + (group // 4 * workers + first) * (2 * PARTIAL_SIZE)
+        stats = partials + (group % 4 * 16 + thread // 4 % 8 * 2 + side)
+        values = partials + (PARTIAL_STATS + group % 4 * (16 * 512) + first_run * 512 + quad * 4 + element)
         base = gl.full_like(sinks, NO_BASE)
         top = gl.full_like(sinks, float("-inf"))
         total = gl.zeros_like(sinks)
         merged = (_per_quad(total),) * RUNS
         for start in range(0, followers + 1, PARTS):
-            outs = ()
+            outs, quads = (), _parts(values, start, quad_step, heads, IN_PIECES)
             for i in gl.static_range(RUNS):
-                outs += (gl.load(_parts(values, start, quad_step) + i * 512, quad_step <= followers - start, 0.0),)
+                outs += (gl.load(quads + i * 512, quad_step <= followers - start, 0.0),)
             present = step <= followers - start
-            logs = gl.load(_parts(stats, start, step), present, float("-inf"))
+            logs = gl.load(_parts(stats, start, step, heads, IN_PIECES), present, float("-inf"))
             if HAS_MAX_LOGITS:
-                tops = gl.load(_parts(stats, start, step) + 64, present, float("-inf"))
+                tops = gl.load(_parts(stats, start, step, heads, IN_PIECES) + 64, present, float("-inf"))
                 top = gl.maximum(top, gl.max(tops, 0, keep_dims=True))
             new_base = gl.maximum(base, gl.max(logs, 0, keep_dims=True))
             carry, weights = gl.exp2(base - new_base), gl.exp2(logs - new_base)

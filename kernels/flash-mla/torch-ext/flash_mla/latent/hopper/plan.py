@@ -1,8 +1,8 @@
 """The calls that the Hopper kernel takes, and the records that it reads.
 
 No binary is specialised on an integer, or on the alignment of indices, lengths or the sink. Another tensor stands in
-for each pointer that a call does not use, and is never accessed through it. Only the left padding and a separate RoPE
-cache are left out when absent, and so make variants: the loader has no registers to spare for them.
+for each pointer that a call does not use, and is never accessed through it. Only the left padding, a separate RoPE
+cache and the pieces are left out when absent, and so make variants: the loader has no registers to spare for them.
 """
 
 from collections.abc import Sequence
@@ -16,9 +16,11 @@ from ..attention import DenseAttention, Keys, SparseAttention
 from .dense_fp8 import plan as dense_fp8
 from .kernel import latent_attention
 from .merge import RUN_CHANNELS, merge_partials
+from .pieces import most_pieces, rounds_of
 from .protocol import LOADER_WARPS
-from .results import PARTIAL_SIZE, Outputs
-from .schedule import Division, Schedule, divide, divide_dense, divide_whole
+from .results import PARTIAL_SIZE, PARTIAL_UNIT, Outputs
+from .schedule import Division, Pieces, Schedule, divide, divide_dense, divide_pieces, divide_uneven, divide_whole
+from .softmax import scales_of
 from .sources import ListedKeys, PagedKeys, Queries
 from .variant import BY_ROW, BY_SLOT, BY_TABLE, Variant
 
@@ -89,16 +91,40 @@ def build(plan: Plan, call: Attention) -> None:
         return
     batch, tokens, heads, _ = call.q.shape
     queries, workers = batch * tokens, max(plan.device.multiprocessors // cdiv(int(heads), 64), 1)
+    scopes: tuple[Any, ...]
     if isinstance(call, DenseAttention):
-        division = divide_dense(queries, cdiv(call.longest, 64), workers, call.may_split)
-        _launch(plan, call, (_paged(call),), BY_TABLE.value, division, None, None)
-        return
-    division = divide_whole(queries, workers)
-    if call.may_split:
+        scopes, blocks, has_lengths = (_paged(call),), cdiv(call.longest, 64), True
+    else:
+        scopes, has_lengths = tuple(map(_listed, call.scopes)), any(keys.lengths is not None for keys in call.scopes)
         blocks = sum(cdiv(keys.indices.shape[2], 64) for keys in call.scopes)
-        division = divide(queries, blocks, any(keys.lengths is not None for keys in call.scopes), workers)
-    lookup = BY_ROW if call.is_prefill else BY_SLOT
-    _launch(plan, call, tuple(map(_listed, call.scopes)), lookup.value, division, call.sink, call.max_logits)
+    if call.is_batch_invariant:
+        _launch_in_pieces(plan, call, scopes, blocks, has_lengths, workers)
+        return
+    is_dense = isinstance(call, DenseAttention)
+    division = divide_dense(queries, blocks, workers) if is_dense else divide(queries, blocks, has_lengths, workers)
+    partials = merges = call.lse
+    if division.splits:
+        partials = call.lse.new_empty(2 * cdiv(heads, 64) * PARTIAL_SIZE.value * division.workers)
+        merges = call.lse.new_empty(min(queries, division.workers), 3, dtype=torch.int32)
+    _launch(plan, call, scopes, division, Schedule(queries, division.share, division.overhead, merges), partials)
+
+
+def _launch_in_pieces(
+    plan: Plan, call: Attention, scopes: tuple[Any, ...], blocks: int, has_lengths: bool, workers: int
+) -> None:
+    (batch, tokens, heads, _), lse, is_dense = call.q.shape, call.lse, isinstance(call, DenseAttention)
+    queries, most = batch * tokens, most_pieces(blocks, workers // tokens if is_dense else workers)
+    if most == 1:
+        division = divide_uneven(queries, blocks, workers) if is_dense else divide_whole(queries, workers)
+        _launch(plan, call, scopes, division, Schedule(queries, 0, 0, lse), lse)
+        return
+    size = most * cdiv(heads, 16) * PARTIAL_UNIT.value
+    rounds = rounds_of(queries, 4 * size, plan.device)
+    partials, merges = lse.new_empty(rounds[0][1] * size), lse.new_empty(rounds[0][1], 3, dtype=torch.int32)
+    for start, stop in rounds:
+        division = divide_pieces(stop - start, blocks, most, has_lengths, workers)
+        schedule = Schedule(stop, division.share, division.overhead, merges[: stop - start], (Pieces(start, most),))
+        _launch(plan, call, scopes, division, schedule, partials)
 
 
 def _if_given(x: Operand | None) -> tuple[Operand, ...]:
@@ -146,26 +172,23 @@ def _paged(call: DenseAttention) -> PagedKeys:
 
 
 def _launch(
-    plan: Plan,
-    call: Attention,
-    scopes: tuple[Any, ...],
-    lookup: int,
-    division: Division,
-    sink: Operand | None,
-    max_logits: Operand | None,
+    plan: Plan, call: Attention, scopes: tuple[Any, ...], division: Division, schedule: Schedule, partials: Operand
 ) -> None:
     q, lse, workers = call.q, call.lse, division.workers
-    batch, tokens, heads, _ = q.shape
-    queries, head_tiles = batch * tokens, cdiv(heads, 64)
+    _, tokens, heads, _ = q.shape
     key_format = call.format._replace(rope_start=0) if scopes[0].rope_cache else call.format
-    in_base_2, out_stride, mixes, extra_format = False, None, False, key_format
+    variant = Variant(
+        key_format, BY_TABLE.value, key_format.head_dim > VALUE_DIM, division.splits, False, key_format, False
+    )
+    sink = max_logits = out_stride = None
     if isinstance(call, SparseAttention):
-        in_base_2, out_stride, extra_format = call.in_base_2, call.out_stride, call.extra_format
-        mixes = extra_format != call.format
-    partials = merges = lse
-    if division.splits:
-        partials = lse.new_empty(2 * head_tiles * PARTIAL_SIZE.value * workers)
-        merges = lse.new_empty(min(queries, workers), 3, dtype=torch.int32)
+        sink, max_logits, out_stride = call.sink, call.max_logits, call.out_stride
+        variant = variant._replace(
+            lookup=(BY_ROW if call.is_prefill else BY_SLOT).value,
+            in_base_2=call.in_base_2,
+            extra_format=call.extra_format,
+            mixes=call.extra_format != call.format,
+        )
     outputs = Outputs(
         call.out,
         lse,
@@ -178,29 +201,32 @@ def _launch(
     )
     plan.launch(
         latent_attention,
-        (head_tiles, workers),
+        (cdiv(heads, 64), workers),
         Options(warps=LOADER_WARPS.value, registers=128),
         queries=varying(Queries(q, _steps(q, 0), _steps(q, 1), _steps(q, 2), tokens, heads)),
         scopes=varying(scopes),
-        scale=call.scale,
+        scales=scales_of(call.scale),
         outputs=varying(outputs),
-        schedule=varying(Schedule(queries, division.share, division.overhead, merges)),
-        VARIANT=Variant(
-            key_format, lookup, key_format.head_dim > VALUE_DIM, division.splits, in_base_2, extra_format, mixes
-        ),
+        schedule=varying(schedule),
+        VARIANT=variant,
     )
     if division.splits:
-        # Either way a thread has 16 loads in flight.
-        parts, runs = (16, 1) if workers > 4 * queries else (4, 4)
+        if schedule.pieces:  # this decides the order of the sum, so it must not follow the batch
+            parts = 8 if isinstance(call, DenseAttention) else 4
+        else:
+            parts = 16 if workers > 4 * schedule.queries else 4
+        runs = 16 // parts  # a thread has 16 loads in flight
         plan.launch(
             merge_partials,
-            (VALUE_DIM // (runs * RUN_CHANNELS.value), cdiv(heads, 16), merges.shape[0]),
+            (VALUE_DIM // (runs * RUN_CHANNELS.value), cdiv(heads, 16), schedule.merges.shape[0]),
             Options(warps=4, overlaps=True),
-            merges=merges,
+            merges=schedule.merges,
             outputs=varying(outputs),
             workers=varying(workers),
+            even_parts=varying(division.parts),
             HAS_MAX_LOGITS=max_logits is not None,
-            IN_BASE_2=in_base_2,
+            IN_BASE_2=variant.in_base_2,
+            IN_PIECES=bool(schedule.pieces),
             PARTS=parts,
             RUNS=runs,
         )

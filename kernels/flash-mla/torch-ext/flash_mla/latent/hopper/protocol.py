@@ -66,7 +66,7 @@ _INITIALISE = initialisation(
 )
 
 # A slot's note says what it holds. A segment's last block carries its target instead, which is
-# never negative: twice the query's number, or twice the number of a partial result plus one.
+# never negative: twice the query's number, or twice the place of a partial result plus one.
 KEYS, QUERY, STOP, NOTHING = constexpr(-1), constexpr(-2), constexpr(-3), constexpr(-4)
 
 

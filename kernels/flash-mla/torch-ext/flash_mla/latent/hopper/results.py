@@ -11,12 +11,14 @@ from .variant import BY_ROW
 
 LOG2E = constexpr(1.4426950408889634)
 
-# A partial result is float32: 64 heads' outputs, their base-2 log-sum-exps, their largest scores.
+# A partial result is float32: 64 heads' base-2 log-sum-exps, their largest scores, their outputs.
 # The outputs keep the order of the accumulator's registers, so that a warp stores 512 contiguous
 # bytes: [head // 16, channel // 8, head % 8, channel // 2 % 4, head // 8 % 2, channel % 2].
 # The statistics pair heads likewise: [head // 16, head % 8, head // 8 % 2].
-PARTIAL_STATS = constexpr(64 * 512)
-PARTIAL_SIZE = constexpr(64 * 514)
+# Its place is counted in units, of which it needs one for each 16 real heads.
+PARTIAL_STATS = constexpr(2 * 64)
+PARTIAL_UNIT = constexpr(PARTIAL_STATS.value + 16 * 512)
+PARTIAL_SIZE = constexpr(4 * PARTIAL_UNIT.value)
 
 
 class Outputs(NamedTuple):
@@ -94,13 +96,13 @@ def read_sinks(results: Results, head: tensor) -> tensor:
 
 @gluon.jit
 def finish_heads(
-    results: Results, target: tensor, top: tensor, base: tensor, total: tensor, VARIANT: constexpr
+    results: Results, target: tensor, row: tensor, top: tensor, base: tensor, total: tensor, VARIANT: constexpr
 ) -> tensor:
     """`conclude` a segment's 64 heads, or leave that to the merge."""
-    row = gl.arange(0, 64, total.type.layout) + opaque(0)
+    row = gl.convert_layout(row, total.type.layout, assert_trivial=True)
     if VARIANT.splits and is_partial(target):
         paired = row // 16 * 16 + row % 8 * 2 + row // 8 % 2
-        stats = results.partials + (target >> 1) * PARTIAL_SIZE + PARTIAL_STATS + paired
+        stats = results.partials + (target >> 1) * PARTIAL_UNIT + paired
         gl.store(stats, base + gl.log2(total))
         if VARIANT.lookup == BY_ROW:
             gl.store(stats + 64, top)
@@ -168,6 +170,6 @@ def store_output(results: Results, target: tensor, out: tensor, staging: tensor)
 def store_partial(results: Results, target: tensor, out: tensor) -> None:
     groups = out.reshape([4, 2, 8, 64, 4, 2]).permute((0, 3, 2, 4, 1, 5)).reshape([4, 16 * 512])
     group = gl.arange(0, 4, gl.SliceLayout(1, groups.type.layout))[:, None] + opaque(0)
-    starts = results.partials + (target >> 1) * PARTIAL_SIZE + group * (16 * 512)
+    starts = results.partials + (target >> 1) * PARTIAL_UNIT + PARTIAL_STATS + group * (16 * 512)
     pointers = starts + gl.arange(0, 16 * 512, gl.SliceLayout(0, groups.type.layout))[None, :]
     gl.store(gl.multiple_of(pointers, [16, 16]), groups, mask=gl.program_id(0) * 64 + group * 16 < results.heads)

@@ -5,6 +5,7 @@ serves all but one of them. With many queries, workers take whole ones in turn. 
 queries are laid end to end as cells, `overhead` empty ones and then one per key block, and each
 worker takes `share` consecutive cells. It then leaves at most two partial results: one for the
 query that it joined midway, and one for the query that it began and did not finish.
+Batch-invariant calls round those shares to `pieces`.
 """
 
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from triton.experimental.gluon.language import constexpr, tensor
 
 from ..._runtime import cdiv
 from ..._runtime.ptx import uniform
+from .pieces import piece_length
 from .sources import count_blocks, kept_keys
 from .variant import BY_TABLE
 
@@ -32,6 +34,7 @@ class Division(NamedTuple):
     splits: bool
     share: int = 0  # found on the device where lengths decide it
     overhead: int = 0
+    parts: int = 0  # of each query, if every worker has exactly one
 
 
 def divide_whole(queries: int, workers: int) -> Division:
@@ -55,24 +58,41 @@ def divide(queries: int, blocks: int, has_lengths: bool, workers: int) -> Divisi
         # Padding each query to whole shares gives every worker a single segment.
         share = max(cdiv(blocks, workers // queries), MIN_SHARE.value)
         parts = cdiv(blocks, share)
-        padded = Division(queries * parts, True, share, parts * share - blocks)
+        padded = Division(queries * parts, True, share, parts * share - blocks, parts)
         costs.append((share + (SEGMENT_COST + MERGE_COST), padded))
     return min(costs, key=lambda each: each[0])[1]
 
 
-def divide_dense(queries: int, blocks: int, workers: int, may_split: bool) -> Division:
+def divide_dense(queries: int, blocks: int, workers: int) -> Division:
     """One request may outweigh any number of others, so no batch is too large to split."""
-    if may_split and workers > 1 and blocks > MERGE_COST:
+    if workers > 1 and blocks > MERGE_COST:
         return Division(workers, True, 0, SEGMENT_COST)
-    # With a worker for each long query, the GPU's own scheduler evens out their lengths.
+    return divide_uneven(queries, blocks, workers)
+
+
+def divide_uneven(queries: int, blocks: int, workers: int) -> Division:
+    """With a worker for each long query, the GPU's own scheduler evens out their lengths."""
     return divide_whole(queries, _MOST_WORKERS if blocks > MERGE_COST else workers)
 
 
+def divide_pieces(queries: int, blocks: int, pieces: int, has_lengths: bool, workers: int) -> Division:
+    if has_lengths:
+        return Division(workers, True, 0, SEGMENT_COST)
+    length, each = cdiv(blocks, pieces), cdiv(queries * pieces, workers)
+    return Division(cdiv(queries * pieces, each), True, each * length, pieces * length - blocks)
+
+
+class Pieces(NamedTuple):
+    first_query: tensor  # of the round
+    most: tensor
+
+
 class Schedule(NamedTuple):
-    queries: tensor
+    queries: tensor  # in pieces, where the round stops
     share: tensor
     overhead: tensor
     merges: tensor  # [min(queries, workers), 3]: a query, its first worker, how many more follow
+    pieces: gl.tuple = ()  # none or one; with it, `merges` has each query of the round and counts its pieces
 
 
 class Place(NamedTuple):
@@ -89,10 +109,10 @@ def _add(a: tensor, b: tensor) -> tensor:
 
 
 @gluon.jit
-def _record(schedule: Schedule, entry: tensor, query: tensor, followers: tensor) -> None:
+def _record(schedule: Schedule, entry: tensor, query: tensor, first: tensor, followers: tensor) -> None:
     first_tile = gl.program_id(0) == 0
     gl.store(schedule.merges + 3 * entry, query, mask=first_tile)
-    gl.store(schedule.merges + 3 * entry + 1, gl.program_id(1), mask=first_tile)
+    gl.store(schedule.merges + 3 * entry + 1, first, mask=first_tile)
     gl.store(schedule.merges + 3 * entry + 2, followers, mask=first_tile)
 
 
@@ -107,16 +127,18 @@ def _cells(schedule: Schedule, scopes: gl.tuple, tokens: tensor, first: tensor, 
 @gluon.jit
 def find_place(schedule: Schedule, scopes: gl.tuple, tokens: tensor, VARIANT: constexpr) -> gl.tuple:
     """The share, and this worker's place among the cells."""
-    share = schedule.share
+    IN_PIECES: constexpr = len(schedule.pieces) == 1
+    ANY_BATCH: constexpr = IN_PIECES or VARIANT.lookup == BY_TABLE
+    share, origin = schedule.share, schedule.pieces[0].first_query if IN_PIECES else 0
     if share == 0:
-        each = _cells(schedule, scopes, tokens, 0, VARIANT)
+        each = _cells(schedule, scopes, tokens, origin, VARIANT)
         totals = each
-        if VARIANT.lookup == BY_TABLE:
-            for first in range(MAX_SPLIT_QUERIES, schedule.queries, MAX_SPLIT_QUERIES):
+        if ANY_BATCH:
+            for first in range(origin + MAX_SPLIT_QUERIES, schedule.queries, MAX_SPLIT_QUERIES):
                 totals += _cells(schedule, scopes, tokens, first, VARIANT)
         share = uniform(gl.maximum(gl.cdiv(gl.sum(totals, 0), gl.num_programs(1)), MIN_SHARE))
-        query, start = 0, gl.program_id(1) * share
-        if VARIANT.lookup == BY_TABLE:
+        query, start = origin, gl.program_id(1) * share
+        if ANY_BATCH:
             while (query + MAX_SPLIT_QUERIES < schedule.queries) and (gl.sum(each, 0) <= start):
                 query, start = query + MAX_SPLIT_QUERIES, start - gl.sum(each, 0)
                 each = _cells(schedule, scopes, tokens, query, VARIANT)
@@ -125,13 +147,37 @@ def find_place(schedule: Schedule, scopes: gl.tuple, tokens: tensor, VARIANT: co
         start = uniform(start - gl.sum(gl.where(passed, each, 0), 0))
     else:
         cells = count_blocks(kept_keys(scopes, 0, VARIANT)) + schedule.overhead
-        query = gl.program_id(1) * share // cells
+        query = origin + gl.program_id(1) * share // cells
         start = gl.program_id(1) * share % cells
     start -= schedule.overhead
 
-    if schedule.queries > gl.num_programs(1):
-        _record(schedule, gl.program_id(1), 0, 0)  # in case this worker begins no query
-    return share, Place(query, gl.maximum(start, 0), start + share)
+    place = Place(query, gl.maximum(start, 0), start + share)
+    if IN_PIECES:
+        blocks = count_blocks(kept_keys(scopes, gl.minimum(query, schedule.queries - 1) // tokens, VARIANT))
+        length = piece_length(blocks, schedule.pieces[0].most)
+        place = place_after(schedule, place, gl.cdiv(place.first, length) * length, blocks)
+    elif schedule.queries > gl.num_programs(1):
+        _record(schedule, gl.program_id(1), 0, gl.program_id(1), 0)  # in case this worker begins no query
+    return share, place
+
+
+@gluon.jit
+def place_after(schedule: Schedule, place: Place, last: tensor, blocks: tensor) -> Place:
+    """Where a worker goes on once it has passed so many of the query's blocks."""
+    ends = last >= blocks
+    stop = place.stop - gl.where(ends, blocks + schedule.overhead, 0)
+    return Place(place.query + ends.to(gl.int32), gl.where(ends, 0, last), stop)
+
+
+@gluon.jit
+def record_piece(schedule: Schedule, query: tensor, first: tensor, blocks: tensor, heads: tensor) -> gl.tuple:
+    """As `record_split`; return where the piece ends, and its target."""
+    first_query, most = schedule.pieces[0]
+    length, number = piece_length(blocks, most), query - first_query
+    if first == 0:
+        _record(schedule, number, query, number * most, (blocks - 1) // length)
+    unit = (number * most + first // length) * gl.cdiv(heads, 16) + 4 * gl.program_id(0)
+    return uniform(gl.minimum(first + length, blocks)), uniform(gl.where(length == blocks, 2 * query, 2 * unit + 1))
 
 
 @gluon.jit
@@ -140,6 +186,6 @@ def record_split(schedule: Schedule, query: tensor, first: tensor, last: tensor,
     if first == 0:
         # Only a worker's last query can be unfinished, so that one may overwrite the earlier ones.
         entry = gl.where(schedule.queries > gl.num_programs(1), gl.program_id(1), query)
-        _record(schedule, entry, query, gl.cdiv(blocks - last, schedule.share))
+        _record(schedule, entry, query, gl.program_id(1), gl.cdiv(blocks - last, schedule.share))
     part = 2 * (gl.program_id(0) * gl.num_programs(1) + gl.program_id(1)) + (first == 0).to(gl.int32)
-    return gl.where(last - first == blocks, 2 * query, 2 * part + 1)
+    return gl.where(last - first == blocks, 2 * query, 2 * 4 * part + 1)

@@ -1,19 +1,31 @@
 """The scorer's running softmax, arranged so that a block seldom needs lanes to talk to each other."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, shared_memory_descriptor, tensor
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from ..._runtime.ptx import opaque, shared_value
-
-SCORES = constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
-HEADS = constexpr(gl.SliceLayout(1, SCORES.value))
+from ..._runtime.ptx import shared_value
+from .gather import row_of
+from .threads import HEADS, SCORES, first_head_of, first_key_of
 
 HEADROOM = 5.0  # weights may reach 2**HEADROOM before their base moves, so the output is seldom rescaled
 NO_BASE = constexpr(-(2.0**126))  # before any valid key; finite, so that holes give exp2(-inf)
+
+
+class Scales(NamedTuple):
+    """The softmax applies its scale after taking maxima, which suits only a positive one. These need no register."""
+
+    early: Any
+    late: Any
+    late_in_base_2: Any
+
+
+def scales_of(scale: float) -> Scales:
+    return Scales(1.0, scale, scale * math.log2(math.e)) if scale > 0 else Scales(scale, 1.0, math.log2(math.e))
 
 
 class Softmax(NamedTuple):
@@ -37,12 +49,13 @@ def begin() -> Softmax:
 
 
 @gluon.jit
-def mask(scores: tensor, holes: shared_memory_descriptor) -> tensor:
+def mask(scores: tensor, holes: shared_memory_descriptor, thread: tensor) -> tensor:
     grouped = scores.reshape([64, 4, 16])
     KEYS: constexpr = gl.SliceLayout(0, grouped.type.layout)
-    words = holes.load(gl.SliceLayout(1, KEYS))[:, None]
-    bits = words >> (gl.arange(0, 16, gl.SliceLayout(0, KEYS)) + opaque(0))[None, :] & 1
-    masked = gl.where(bits[None, :, :] != 0, float("-inf"), grouped)
+    words = holes.load(gl.SliceLayout(1, KEYS))[:, None][None, :, :]
+    words >>= first_key_of(thread)[:, None].broadcast_to([64, 64]).reshape([64, 4, 16])
+    bits = words >> (gl.arange(0, 16, gl.SliceLayout(0, KEYS)) & ~6)[None, :][None, :, :] & 1
+    masked = gl.where(bits != 0, float("-inf"), grouped)
     return gl.convert_layout(masked.reshape([64, 64]), SCORES, assert_trivial=True)
 
 
@@ -81,20 +94,6 @@ def advance(state: Softmax, scores: tensor, scale: tensor) -> gl.tuple:
     return Softmax(base, sums, gl.maximum(state.top, top)), weights, rescale
 
 
-# Shuffled for the same reason as in `ptx.pinned`.
-_STORE_OFFSETS = constexpr(
-    "{ .reg .b32 lane, row, t; mov.u32 lane, %laneid; lop3.b32 row, $2, lane, 15, 0xD8;"
-    "shl.b32 t, lane, 2; xor.b32 t, t, lane; and.b32 t, t, 16; mad.lo.u32 t, row, 32, t;"
-    "shfl.sync.idx.b32 $0, t, lane, 31, -1; shl.b32 t, $2, 2; shfl.sync.idx.b32 $1, t, lane, 31, -1; }"
-)
-
-
-@gluon.jit
-def store_offsets() -> tensor:
-    """In place of a thread's two heads: where in their buffers it stores weights, and where rescales."""
-    return gl.inline_asm_elementwise(_STORE_OFFSETS, "=&r,=&r,r,r", [gl.arange(0, 64, HEADS)], gl.int32, False, 2)
-
-
 # Operands come 32 times, or 16 if 16 bits wide, and the third of each belongs to the thread's second
 # head: weights from $32, rescales from $48, addresses from $80.
 _STORE = constexpr(
@@ -108,9 +107,10 @@ _STORE_CONSTRAINTS = constexpr(",".join(["=r"] * 32 + ["r"] * 16 + ["f"] * 32 + 
 
 
 @gluon.jit
-def store(weights: tensor, rescale: tensor, offsets: tensor, weights_at: tensor, rescales_at: tensor) -> None:
+def store(weights: tensor, rescale: tensor, thread: tensor, weights_at: tensor, rescales_at: tensor) -> None:
     """In PTX, since Gluon's stores would read the thread's number again and add barriers."""
-    addresses = offsets + gl.where(gl.arange(0, 64, HEADS) % 16 < 8, weights_at, rescales_at)
+    weights_at += row_of(thread) * 32 + ((thread ^ thread << 2) & 16)
+    addresses = gl.where(gl.arange(0, 64, HEADS) % 16 < 8, weights_at, rescales_at + 4 * first_head_of(thread))
     operands = (weights, rescale[:, None], addresses[:, None])
     gl.inline_asm_elementwise(_STORE, _STORE_CONSTRAINTS, operands, gl.int32, False, 32)
     fence_async_shared()

@@ -70,6 +70,8 @@ def _select_scale(panel: int, key_format: Format) -> str:
     """As float32, or twice as bf16."""
     if key_format.scale_type == "float32":
         return f"mov.b32 scale, scales{64 * panel // key_format.group};"
+    if key_format.scale_type == "bfloat16":
+        return f"prmt.b32 scale, scales{64 * panel // key_format.group}, 0, 0x3232;"
     if key_format.scale_type == "e4m3":
         own = "xy"[panel % 2]
         return _e4m3_pair(f"scales{panel // 4}", panel // 2 % 2) + f"cvt.rn.bf16x2.f32 scale, {own}, {own};"
@@ -102,6 +104,19 @@ def _widening(key_format: Format) -> str:
     """$1 is the address of the row's chunk 0, $2 of the thread's first codes, $3 of its first keys."""
     top = key_format.codes // 64 - 1  # a panel beyond that is stored as bf16
     lines = [_REGISTERS, _read_codes(top, key_format), _read_scales(key_format)]
+    if key_format.scale_type == "float32":
+        # Scales that bf16 holds, as it does DeepSeek's powers of two, give the same keys in fewer instructions.
+        lines += [
+            "or.b32 x, scales0, scales1; or.b32 y, scales2, scales3; or.b32 x, x, y; and.b32 x, x, 0xFFFF;",
+            "setp.ne.u32 edge, x, 0; vote.sync.any.pred edge, edge, -1; @edge bra.uni WIDE;",
+            _panels(top, key_format._replace(scale_type="bfloat16")),
+            "bra.uni DONE; WIDE:",
+        ]
+    return "{\n" + "\n".join([*lines, _panels(top, key_format), "DONE:"]) + "\n}"
+
+
+def _panels(top: int, key_format: Format) -> str:
+    lines = []
     for panel in range(top, -1, -1):
         # Loads run a panel ahead, to hide their wait behind the tensor cores' own reads.
         if panel > 0:

@@ -58,7 +58,7 @@ def _build_sparse(plan: Plan, call: SparseAttention) -> None:
     topk, extra_topk = main.indices.shape[2], extra.indices.shape[2] if len(call.scopes) == 2 else 0
     tiles = choose_tiles(head_count, is_fp8, device)
     tile_count = batch * s_q * cdiv(head_count, tiles.heads)
-    splits = choose_splits(tile_count, topk + extra_topk, device) if call.may_split else 1
+    splits = 1 if call.is_batch_invariant else choose_splits(tile_count, topk + extra_topk, device)
 
     partials = _new_partials(lse, lse.numel() * splits) if splits > 1 else Partials(lse, lse)
     heads = varying(Heads(head_count, unaligned(lse if call.sink is None else call.sink), int(call.sink is not None)))
@@ -107,7 +107,7 @@ def _build_dense(plan: Plan, call: DenseAttention) -> None:
     device, cache, table, lse = plan.device, call.cache, call.table, call.lse
     tiles = choose_tiles(rows, bool(call.descales), device)
     request_tiles, request_lines = kv_heads * cdiv(rows, tiles.heads), kv_heads * rows
-    spare = choose_spare_parts(request_tiles * tiles.heads, call.longest, device) if call.may_split else 0
+    spare = 0 if call.is_batch_invariant else choose_spare_parts(request_tiles * tiles.heads, call.longest, device)
 
     requests = varying(Requests(batch, unaligned(call.lengths), call.longest, unaligned(call.leftpad)))
     pages, page_size, table_stride = varying((*cache.shape[:2], table.stride(0)))

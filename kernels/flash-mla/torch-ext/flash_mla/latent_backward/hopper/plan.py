@@ -1,13 +1,14 @@
 """Which calls the Hopper kernels of sparse prefill's gradients take, and their launches."""
 
-from ..._runtime import Descriptor, Device, Operand, Options, Plan, Strided, varying
+from functools import partial
+
+from ..._runtime import Descriptor, Device, Operand, Options, Plan, Strided, cdiv, varying
 from ...latent.hopper.memory import PANELS
 from ...latent.hopper.plan import unreachable
 from ..gradients import SLABS
-from ..launches import Backward, add_by_atomics, block_heads, count_passes, plan_rounds
+from ..launches import RESIDENT_BYTES, Backward, Step, count_passes, parts_to_fit_l2, plan_rounds, query_gradient_alone
 from ..rounds import KEY_BLOCK, Round
-from .protocol import HEADS
-from .scatter import scatter_slab
+from .slab import differentiate_slab
 from .weights import weigh_token
 
 
@@ -16,8 +17,19 @@ def declines(call: Backward, device: Device) -> str | None:
 
 
 def build(plan: Plan, call: Backward) -> None:
-    heads = block_heads(call, plan.device)
-    plan_rounds(plan, call, max(heads, 64), _fill_round, _scatter_round if heads == HEADS.value else add_by_atomics)
+    # A program that sums q's gradient must see all of a token's keys. So L2 is first spared by running fewer slabs
+    # together, although those share their tiles through it, and only then by passes.
+    parts = parts_to_fit_l2(call)
+    passes = 1 if 4 * call.kv.numel() <= SLABS.value * RESIDENT_BYTES else count_passes(call, cdiv(parts, 2))
+    together = SLABS.value if parts <= passes else 2 if parts <= 2 * passes else 1
+    wants_q, wants_kv = bool(call.dq.numel() > 0), bool(call.dkv.numel() > 0)
+    fuses = wants_q and wants_kv and bool(passes == 1)
+    steps: list[Step] = [_fill_round]
+    if wants_q and not fuses:
+        steps.append(query_gradient_alone)
+    if wants_kv:
+        steps.append(partial(_differentiate_slabs, together, passes, call.dq if fuses else None))
+    plan_rounds(plan, call, 64 if call.q.shape[1] <= 64 else 128, passes, steps)
 
 
 def _in_eights(x: Operand) -> Strided:
@@ -42,16 +54,22 @@ def _fill_round(plan: Plan, call: Backward, current: Round, tokens: int) -> None
     )
 
 
-def _scatter_round(plan: Plan, call: Backward, current: Round, tokens: int) -> None:
+def _differentiate_slabs(
+    together: int, passes: int, dq: Operand | None, plan: Plan, call: Backward, current: Round, tokens: int
+) -> None:
+    heads = min(current.padded_heads, 128)
     plan.launch(
-        scatter_slab,
-        (tokens * (current.padded_heads // HEADS.value * SLABS.value), count_passes(call)),
+        differentiate_slab,
+        (tokens * (current.padded_heads // heads * together), SLABS.value // together, passes),
         Options(warps=4, registers=168),
-        tiles=Descriptor(current.scratch.view(-1, KEY_BLOCK.value), [HEADS.value, KEY_BLOCK.value], PANELS.value),
+        scratch=Descriptor(current.scratch.view(-1, KEY_BLOCK.value), [heads, KEY_BLOCK.value], PANELS.value),
         current=varying(current),
         scale=call.scale,
         q=_in_eights(call.q),
+        kv=_in_eights(call.kv),
         grad=call.grad,
+        dq=dq,
         dkv=call.dkv,
+        together=varying(together),
         HEAD_DIM=call.q.shape[2],
     )

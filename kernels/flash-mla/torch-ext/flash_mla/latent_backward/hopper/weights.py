@@ -17,7 +17,7 @@ from ..._runtime.ptx import opaque, run, uniform
 from ...latent.hopper.gather import finish_copies
 from ...latent.hopper.memory import PANELS
 from ...latent.hopper.scorer import QUERY_OPERAND
-from ...latent.hopper.softmax import HEADS, SCORES
+from ...latent.hopper.threads import HEADS, SCORES
 from ..rounds import (
     KEY_BLOCK,
     Round,

@@ -17,9 +17,10 @@ from ...._runtime import Strided, address
 from ...._runtime.gluon import start_bulk_load, sync_warps
 from ...._runtime.ptx import opaque
 from ...._runtime.ring import Ring, new_barriers, receive
+from ..pieces import piece_length
 from .products import RUN, RUNS, add_values, score, widen_channels
 from .results import Outputs, final_lse, finite_shift
-from .shares import KEYS, Requests, cells_of, find_share, length_of, record_followers
+from .shares import KEYS, Requests, cells_of, find_share, first_piece, length_of, record_followers
 
 # In halfwords.
 VALUES, ROPE = constexpr(256), constexpr(32)
@@ -111,6 +112,7 @@ def attend_share(
 ) -> None:
     PRODUCT: constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 16])
     BY_ROW: constexpr = gl.SliceLayout(0, PRODUCT)
+    IN_PIECES: constexpr = len(requests.most_pieces) == 1
     stages = Stages(
         new_barriers(_STAGES, 1),
         gl.allocate_shared_memory(gl.int16, [_STAGES, 1, KEYS, VALUES], values.layout),
@@ -131,7 +133,9 @@ def attend_share(
     scale = scales.softmax * _LOG2_E * gl.load(scales.q) * value_scale
     if SPLITS:
         share, request, first_cell = find_share(requests)
-        if requests.count > gl.num_programs(1):
+        if IN_PIECES:
+            share, request, first_cell = first_piece(requests, share, request, first_cell)
+        elif requests.count > gl.num_programs(1):
             record_followers(requests, 0, 0)  # in case this worker begins no request
         end = requests.count
     else:
@@ -141,7 +145,12 @@ def attend_share(
     while (remaining > 0) & (request < end):
         length = length_of(requests, request)
         cells = cells_of(length)
-        last_cell = gl.minimum(cells, first_cell + remaining)
+        if IN_PIECES:
+            step = piece_length(cells - 1, requests.most_pieces[0])
+            last_cell = gl.minimum(cells, gl.maximum(first_cell, 1) + step)
+            part = request * requests.most_pieces[0] + (gl.maximum(first_cell, 1) - 1) // step
+        else:
+            step, last_cell = share, gl.minimum(cells, first_cell + remaining)
         first, last = gl.maximum(first_cell - 1, 0), last_cell - 1
         pages = table.pages + request.to(gl.int64) * table.stride
         place = (request, kv_head, first_row)
@@ -192,13 +201,18 @@ def attend_share(
             _store_sums(outputs.out + line * 512, sums, factor, live_rows)
             gl.store(outputs.lse + line + gl.arange(0, ROWS, BY_ROW), final_lse(logs), row < queries.rows)
         elif SPLITS:
-            line = (2 * gl.program_id(1) + (first_cell == 0)).to(gl.int64) * outputs.lines + first_line
+            line = (part if IN_PIECES else 2 * gl.program_id(1) + (first_cell == 0)).to(
+                gl.int64
+            ) * outputs.lines + first_line
             _store_sums(outputs.sums + line * 512, sums, factor, live_rows)
             gl.store(outputs.logs + line + gl.arange(0, ROWS, BY_ROW), logs, row < queries.rows)
         if SPLITS:
             if first_cell == 0:
-                record_followers(requests, request, gl.cdiv(cells - last_cell, share))
+                record_followers(requests, request, gl.cdiv(cells - last_cell, step))
             remaining -= last_cell - first_cell
-            request, first_cell = request + 1, 0
+            if IN_PIECES and last_cell < cells:
+                first_cell = last_cell
+            else:
+                request, first_cell = request + 1, 0
         else:
             request += gl.num_programs(1)

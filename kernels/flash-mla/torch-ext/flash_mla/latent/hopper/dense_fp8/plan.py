@@ -2,9 +2,10 @@
 
 import torch
 
-from ...._runtime import Descriptor, Operand, Options, Plan, Strided, cdiv, is_aligned, unaligned, varying
+from ...._runtime import Descriptor, Device, Operand, Options, Plan, Strided, cdiv, is_aligned, unaligned, varying
 from ....cache.formats import VALUE_DIM
 from ...attention import DenseAttention
+from ..pieces import most_pieces, rounds_of
 from .kernel import ROPE, VALUES, Queries, Scales, Table, attend_share, swizzled
 from .results import Outputs, merge_shares
 from .shares import KEYS, LEAST_SHARE, Requests
@@ -38,17 +39,39 @@ def _halfwords(cache: Operand) -> Operand:
     return tokens.view(torch.int16)
 
 
-def build(plan: Plan, call: DenseAttention) -> None:
-    batch, kv_heads, rows, _ = call.q.shape
-    lse, lines, tile_rows = call.lse, kv_heads * rows, 16 if rows <= 16 else 32
+def _tiles(call: DenseAttention, device: Device) -> tuple[int, int, int]:
+    """The rows of a tile, a request's tiles, and how many workers fill the GPU."""
+    _, kv_heads, rows, _ = call.q.shape
+    tile_rows = 16 if rows <= 16 else 32
     tiles = kv_heads * cdiv(rows, tile_rows)
-    workers = max(_PROGRAMS_ON_A_MULTIPROCESSOR * plan.device.multiprocessors // tiles, 1)
-    splits = bool(call.may_split and workers > 1 and call.longest > (LEAST_SHARE.value - 1) * KEYS.value)
-    merges, outputs = call.lengths, Outputs(call.out, lse, varying(lines), lse, lse)
-    if splits:
-        merges = lse.new_empty(min(batch, workers), 3, dtype=torch.int32)
-        sums, logs = lse.new_empty(2 * workers * lines, VALUE_DIM), lse.new_empty(2 * workers * lines)
-        outputs = outputs._replace(sums=sums, logs=logs)
+    return tile_rows, tiles, max(_PROGRAMS_ON_A_MULTIPROCESSOR * device.multiprocessors // tiles, 1)
+
+
+def build(plan: Plan, call: DenseAttention) -> None:
+    batch, lines, (*_, workers) = call.q.shape[0], call.q.shape[1] * call.q.shape[2], _tiles(call, plan.device)
+    if not call.is_batch_invariant:
+        splits = workers > 1 and call.longest > (LEAST_SHARE.value - 1) * KEYS.value
+        _launch(plan, call, _new_scratch(call, min(batch, workers), 2 * workers * lines) if splits else None)
+    elif (most := most_pieces(cdiv(call.longest, KEYS.value), workers)) == 1:
+        _launch(plan, call, None)
+    else:
+        rounds = rounds_of(batch, 4 * most * lines * VALUE_DIM, plan.device)
+        merges, sums, logs = _new_scratch(call, rounds[0][1], rounds[0][1] * most * lines)
+        for start, stop in rounds:
+            own = {name: getattr(call, name)[start:stop] for name in ("q", "table", "lengths", "out", "lse")}
+            _launch(plan, call._replace(**own), (merges[: stop - start], sums, logs), (most,))
+
+
+def _new_scratch(call: DenseAttention, entries: int, lines: int) -> tuple[Operand, ...]:
+    new = call.lse.new_empty
+    return new(entries, 3, dtype=torch.int32), new(lines, VALUE_DIM), new(lines)
+
+
+def _launch(plan: Plan, call: DenseAttention, scratch: tuple[Operand, ...] | None, most: tuple[int, ...] = ()) -> None:
+    batch, kv_heads, rows, _ = call.q.shape
+    lines, splits, (tile_rows, tiles, workers) = kv_heads * rows, scratch is not None, _tiles(call, plan.device)
+    merges, sums, logs = scratch or (call.lengths, call.lse, call.lse)
+    outputs = Outputs(call.out, unaligned(call.lse) if most else call.lse, varying(lines), sums, logs)
     cache, (descale_q, descale_k) = _halfwords(call.cache), call.descales
     plan.launch(
         attend_share,
@@ -58,20 +81,24 @@ def build(plan: Plan, call: DenseAttention) -> None:
         values=Descriptor(cache, [1, KEYS.value, VALUES.value], swizzled(VALUES.value, 3)),
         rope=Descriptor(cache, [1, KEYS.value, ROPE.value], swizzled(ROPE.value, 3)),
         table=varying(Table(unaligned(call.table), call.table.stride(0), cache.shape[1] // KEYS.value)),
-        requests=varying(Requests(batch, unaligned(call.lengths), call.longest, unaligned(merges))),
+        requests=varying(Requests(batch, unaligned(call.lengths), call.longest, unaligned(merges), most)),
         scales=Scales(call.scale, unaligned(descale_q), unaligned(descale_k)),
         outputs=outputs,
         ROWS=tile_rows,
         SPLITS=splits,
     )
     if splits:
-        parts, merged_lines, channels = (64, 1, 128) if workers > 8 * batch else (4, 4, VALUE_DIM)
+        if most:  # this decides the order of the sum, so it must not follow the batch
+            parts, merged_lines, channels = 8, 1, VALUE_DIM
+        else:
+            parts, merged_lines, channels = (64, 1, 128) if workers > 8 * batch else (4, 4, VALUE_DIM)
         plan.launch(
             merge_shares,
             (cdiv(lines, merged_lines), VALUE_DIM // channels, merges.shape[0]),
             Options(warps=4, overlaps=True),
             merges=merges,
             outputs=outputs,
+            IN_PIECES=bool(most),
             PARTS=parts,
             LINES=merged_lines,
             CHANNELS=channels,

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="annotation-unchecked, assignment, misc"
-"""The outputs, and merging the partial results of the requests that several workers shared, in the workers' order."""
+"""The outputs, and merging the partial results of the requests that several workers shared, in the keys' order."""
 
 import math
 from typing import Any, NamedTuple
@@ -16,8 +16,8 @@ class Outputs(NamedTuple):
     out: Any
     lse: Any
     lines: Any  # of a request
-    sums: Any  # [2 * workers, lines, 512]: each partial result as its own output
-    logs: Any  # [2 * workers, lines]: its lse, in base 2, and -inf for no keys
+    sums: Any  # [partial results, lines, 512]: each partial result as its own output
+    logs: Any  # [partial results, lines]: its lse, in base 2, and -inf for no keys
 
 
 @triton.jit
@@ -33,7 +33,12 @@ def finite_shift(maximum: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def merge_shares(
-    merges: tl.tensor, outputs: Outputs, PARTS: tl.constexpr, LINES: tl.constexpr, CHANNELS: tl.constexpr
+    merges: tl.tensor,
+    outputs: Outputs,
+    IN_PIECES: tl.constexpr,
+    PARTS: tl.constexpr,
+    LINES: tl.constexpr,
+    CHANNELS: tl.constexpr,
 ) -> None:
     """A program merges some channels of some lines of one entry of `merges`, PARTS partial results at a time."""
     line = tl.program_id(0) * LINES + tl.arange(0, LINES)[None, :, None]
@@ -41,13 +46,15 @@ def merge_shares(
     live = line < outputs.lines
     tl.extra.cuda.gdc_wait()
     entry = merges + 3 * tl.program_id(2)
-    request, first_worker, followers = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    request, leader, followers = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     if followers > 0:
         maximum, total = tl.full((1, LINES, 1), float("-inf"), tl.float32), tl.zeros((1, LINES, 1), tl.float32)
         merged = tl.zeros((1, LINES, CHANNELS), tl.float32)
         for first in range(0, followers + 1, PARTS):
             part = first + tl.arange(0, PARTS)[:, None, None]
-            place = (2 * (first_worker + part) + (part == 0)).to(tl.int64) * outputs.lines + line
+            place = (leader + part if IN_PIECES else 2 * (leader + part) + (part == 0)).to(
+                tl.int64
+            ) * outputs.lines + line
             logs = tl.load(outputs.logs + place, live & (part <= followers), float("-inf"))
             sums = tl.load(outputs.sums + place * 512 + channel, live & (part <= followers), 0.0)
             higher = tl.maximum(maximum, tl.max(logs, 0, keep_dims=True))

@@ -3,6 +3,7 @@
 The requests are laid end to end as cells, an empty one for the cost of starting and then one for each block of 64 keys.
 Each worker takes an equal share of consecutive cells, and so leaves at most two partial results: number 2w for the
 request that it joined midway, and 2w + 1 for the one that it began and did not finish.
+Batch-invariant calls round those shares to `pieces`.
 """
 
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
+
+from ..pieces import piece_length
 
 KEYS = constexpr(64)
 LEAST_SHARE = constexpr(3)
@@ -21,6 +24,7 @@ class Requests(NamedTuple):
     lengths: Any
     longest: Any  # what lengths are clamped to
     merges: Any  # [min(count, workers), 3]: a request, the worker that began it, how many more follow
+    most_pieces: Any = ()  # none or one; with it, `merges` has each request and counts its pieces
 
 
 @gluon.jit
@@ -62,10 +66,23 @@ def find_share(requests: Requests) -> gl.tuple:
 
 
 @gluon.jit
+def first_piece(requests: Requests, share: tensor, request: tensor, cell: tensor) -> gl.tuple:
+    """Move a worker's start on to that of a piece. A request's first piece starts with its empty cell."""
+    cells = cells_of(length_of(requests, request))
+    length = piece_length(cells - 1, requests.most_pieces[0])
+    start = gl.where(cell == 0, 0, gl.minimum(gl.maximum(gl.cdiv(cell - 1, length), 1) * length + 1, cells))
+    return share - (start - cell), request + (start == cells).to(gl.int32), gl.where(start == cells, 0, start)
+
+
+@gluon.jit
 def record_followers(requests: Requests, request: tensor, followers: tensor) -> None:
-    """Only a worker's last request can be unfinished, so that one may overwrite the earlier ones."""
-    entry = requests.merges + 3 * gl.where(requests.count > gl.num_programs(1), gl.program_id(1), request)
+    if len(requests.most_pieces) == 1:
+        entry, first = requests.merges + 3 * request, request * requests.most_pieces[0]
+    else:
+        # Only a worker's last request can be unfinished, so that one may overwrite the earlier ones.
+        entry = requests.merges + 3 * gl.where(requests.count > gl.num_programs(1), gl.program_id(1), request)
+        first = gl.program_id(1)
     if gl.program_id(0) == 0:
         gl.store(entry, request)
-        gl.store(entry + 1, gl.program_id(1))
+        gl.store(entry + 1, first)
         gl.store(entry + 2, followers)
