@@ -83,11 +83,14 @@ PARITY = {
     "interleave-out": Interleave((2, 5, 3), given_out=True),
 }
 
-# The Hopper path has a tile for each of these, and more jobs than programs at 40,000 columns.
+# There are more jobs than programs at 40,000 columns. test_hopper.py has each tile of the Hopper path.
 _ROWS = (1, 16, 50, 100, 256, 700)
 
-# For each number of warps in its kernel for few rows, with a part of a tile and of a span.
-_FEW_ROWS = ((1, 4100, 14400, torch.bfloat16), (8, 6000, 4160, F16), (4, 28672, 4096, torch.bfloat16))
+# For each form of its kernel for few rows, with a part of a tile and of a span.
+_FEW_ROWS = (
+    *((1, 4100, 14400, torch.bfloat16), (8, 6000, 4160, F16), (4, 28672, 4096, torch.bfloat16)),
+    *((3, 13000, 3696, torch.bfloat16), (27, 1500, 1552, F16)),
+)
 
 GPU_PARITY = {
     **{f"mm-m{rows}-wide": Product(rows, 40000, 832) for rows in _ROWS},
@@ -100,7 +103,8 @@ GPU_PARITY = {
     "mm-odd-columns": Product(300, 50257, 768, F16),
     "mm-k3696": Product(1500, 4096, 3696),
     "mm-minimax": Product(14859, 5376, 7168),
-    "mm-wan-chunked": Product(75600, 5120, 13824),
+    "mm-exchanged": Product(23001, 1528, 1120, F16),
+    "mm-wan-chunked": Product(75600, 5120, 13824, small_tiles=True),
     "mm-large-weights": Product(300, 28672, 8192),
     "mm-output-past-4gib": Product(75600, 28672, 256),
     "quantize-large": Quantize((4099, 5120)),
@@ -183,12 +187,19 @@ GROWING = {
     "quantize": lambda length: Quantize((length, 64), global_scale="per-token"),
 }
 
-SPILL_BUDGETS = dict.fromkeys(("arrange_span", "multiply_tiles", "multiply_few_rows"), (0, 0))
+# Both products may keep a few of their results' addresses and factors in memory, outside their loops.
+SPILL_BUDGETS = {
+    "arrange_span": (0, 0),
+    "add_partials": (0, 0),
+    "multiply_tiles": (10, 10),
+    "multiply_few_rows": (4, 4),
+}
 
 
 def compiled_calls(kernel, path):
     if path == "hopper":
-        cases = [Product(16, 128, 1024), Linear(256, 128, 256), Linear(8, 128, 4096, F16)]
+        cases = [Product(16, 128, 1024), Product(16, 5120, 8192), Linear(256, 16896, 272), Linear(64, 128, 1024, F16)]
+        cases += [Linear(320, 16896, 1024), Linear(1, 20000, 256)]
     elif path == "blackwell":
         cases = [Product(128, 128, 512)]
     else:
@@ -206,20 +217,24 @@ def compiled_calls(kernel, path):
     return [case.build(kernel) for case in cases]
 
 
+def _check_addresses(ptx):
+    """Our PTX finds descriptors by how Triton numbers parameters."""
+    named, descriptors = re.findall(r"mov.b64 map, (\w+);", ptx), re.findall(r"\.b8 (\w+)\[128\]", ptx)
+    assert set(named) == set(descriptors)
+
+
 def check_binary(binary):
     if binary.name == "multiply_tiles":
         sass = sass_of(binary)
         # When ptxas gives up on overlapping products, it waits for each one, and says so only in its log.
         assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in sass
-        # One thread releases a stage for its warpgroup, so Gluon must make the warps meet first.
-        events = " ".join(re.findall(r"WARPGROUP.DEPBAR|BAR.SYNC|SYNCS.ARRIVE", sass))
-        assert "BAR.SYNC SYNCS.ARRIVE" in events and "DEPBAR SYNCS.ARRIVE" not in events
+        _check_addresses(binary.asm["ptx"])
     if binary.name == "multiply_scaled_tile":
         assert re.search(r"mma\S*mxf4nvf4\S*block_scale", binary.asm["ptx"])
 
 
 # One for each height of tile that the sweep reaches.
-SWEPT_VARIANTS = {"multiply_tile": 2, "multiply_tiles": 2}
+SWEPT_VARIANTS = {"multiply_tile": 2, "multiply_few_rows": 2}
 
 
 def swept_calls(kernel):

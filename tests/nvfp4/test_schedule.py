@@ -1,4 +1,4 @@
-"""How a product is divided among launches and splits."""
+"""How the Hopper path divides a product among tiles and splits."""
 
 import random
 from importlib import import_module
@@ -7,26 +7,40 @@ import pytest
 
 
 @pytest.fixture
-def column_groups(nvfp4):
-    """Otherwise only the first product imports it."""
-    return import_module(f"{nvfp4.__name__}.product.schedule").column_groups
+def choice(nvfp4):
+    """Otherwise only a product on Hopper imports it."""
+    return import_module(f"{nvfp4.__name__}.product.hopper.choice")
 
 
-def test_groups_cover_the_columns_and_leave_no_split_empty(column_groups):
+def random_layers(choice, count):
     draw = random.Random(0)
-    for _ in range(2000):
-        row_tiles, columns = draw.choice([1, 2, 7, 140, 300]), draw.randrange(1, 60000)
-        depth, programs = 64 * draw.randrange(1, 300), draw.choice([114, 132, 264])
-        groups = column_groups(row_tiles, columns, depth, programs)
-        edges = [group.start for group, _ in groups] + [columns]
-        assert edges[0] == 0 and edges[1:] == [group.stop for group, _ in groups]
-        for group, splits in groups:
-            assert group.start % 128 == 0 and group.start < group.stop
-            assert 1 <= splits <= -(-depth // 256)
-            # The float32 sums of one wave, at most.
-            assert splits == 1 or splits * row_tiles * (group.stop - group.start) <= programs * 128
+    for _ in range(count):
+        columns, depth = (
+            draw.randrange(1, 1 << draw.randrange(7, 17)),
+            16 * draw.randrange(1, 1 << draw.randrange(4, 11)),
+        )
+        yield choice.Layer(columns, depth, draw.random() < 0.3, draw.random() < 0.9, draw.choice([114, 132]))
 
 
-def test_a_thin_last_wave_is_split(column_groups):
-    groups = column_groups(4, 42 * 128, 14336, 132)
-    assert groups == [(slice(0, 33 * 128), 1), (slice(33 * 128, 42 * 128), 3)]
+def test_splits_are_never_empty_and_fit_one_wave(choice):
+    draw = random.Random(1)
+    for layer in random_layers(choice, 40):
+        for rows in (draw.randrange(1, 1 << bits) for bits in (4, 7, 9, 11, 17)):
+            chosen = choice.choose(layer, rows)
+            if isinstance(chosen, choice.Tiles) and chosen.splits > 1:
+                spans, tiles = -(-layer.depth // 256), -(-rows // chosen.tile.rows) * -(-layer.columns // 128)
+                assert chosen.tile.columns == 128 and (chosen.splits - 1) * -(-spans // chosen.splits) < spans
+                assert (tiles - chosen.whole_tiles) * chosen.splits <= layer.multiprocessors * chosen.programs
+
+
+def test_a_layer_needs_few_binaries_and_reads_only_what_it_can(choice):
+    for layer in random_layers(choice, 40):
+        chosen = {choice.choose(layer, rows) for rows in range(1, 513, 7)}
+        tiled = {each[:2] for each in chosen if isinstance(each, choice.Tiles)}
+        assert len(tiled) <= 8
+        assert not layer.must_arrange or all(is_arranged for _, is_arranged in tiled)
+        assert layer.is_direct or all(isinstance(each, choice.Tiles) for each in chosen)
+
+
+def test_one_more_row_does_not_cost_another_tile(choice):
+    assert choice.choose(choice.Layer(13824, 5120, False, True, 132), 257).tile.rows > 256

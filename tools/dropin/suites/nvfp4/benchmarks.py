@@ -25,7 +25,7 @@ def _operands(kernel: ModuleType, problem: Problem) -> tuple[Tensor, Tensor, Ten
 
 def _bind_cublas(kernel: ModuleType, peer: ModuleType, problem: Problem) -> Call:
     x, codes, scales, alpha = _operands(kernel, problem)
-    weights, factor = kernel.e2m1_and_ufp8sf_scale_to_float(codes, scales).bfloat16().T, alpha.item()
+    weights, factor = kernel.e2m1_and_ufp8sf_scale_to_float(codes, scales).to(x.dtype).T, alpha.item()
     out = x.new_empty(len(x), len(codes))
     return lambda: [peer.addmm(out, x, weights, beta=0, alpha=factor, out=out)]
 

@@ -33,7 +33,7 @@ class _Weights:
     gap: int = 0
 
     def _problem(self, function: str, arguments: dict[str, Any]) -> Problem:
-        fast = self.depth > 0 and self.depth % 64 == 0 and self.gap % 16 == 0
+        fast = self.depth > 0 and self.gap % 16 == 0
         outputs: dict[str, Tolerance | None] = {"out": _tolerance(self.dtype)}
         return Problem(function, arguments, outputs, self.dtype, fast=fast, most_scratch_bytes=MOST_SCRATCH_BYTES)
 

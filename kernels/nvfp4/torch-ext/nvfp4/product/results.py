@@ -43,25 +43,27 @@ class Target(NamedTuple):
 
 
 @triton.jit
-def finish(
-    sums: tl.tensor, target: Target, column: tl.tensor, columns: tl.tensor, FACTOR: tl.constexpr = 1.0
-) -> tl.tensor:
-    """`column` broadcasts against `sums`, which are too small by FACTOR, a power of two."""
-    values = sums * (load_factors(target.alpha, column, columns, 0.0) * FACTOR)
-    if target.bias is not None:
-        values += tl.load(target.bias + column, column < columns, 0.0).to(tl.float32)
-    return values
+def load_terms(target: Target, column: tl.tensor, columns: tl.tensor, FACTOR: tl.constexpr) -> tl.tuple:
+    """For `sums * factor + bias`, where sums are too small by FACTOR, a power of two. Gluon may call it too."""
+    factor = load_factors(target.alpha, column, columns, 0.0) * FACTOR
+    if target.bias is None:
+        return factor, tl.cast(0.0, tl.float32)
+    else:
+        return factor, tl.load(target.bias + column, column < columns, 0.0).to(tl.float32)
+
+
+@triton.jit
+def finish(sums: tl.tensor, target: Target, column: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """`column` broadcasts against `sums`."""
+    factor, bias = load_terms(target, column, columns, 1.0)
+    return sums * factor + bias
 
 
 @triton.jit(do_not_specialize=["splits", "rows"])
-def add_splits(
-    partials: tl.tensor, splits: tl.tensor, rows: tl.tensor, columns: tl.tensor, target: Target, OVERLAPS: tl.constexpr
-) -> None:
+def add_splits(partials: tl.tensor, splits: tl.tensor, rows: tl.tensor, columns: tl.tensor, target: Target) -> None:
     """In a fixed order, so that results repeat bit for bit."""
     row, first = tile_of_program(columns, 1, _SUMMED_COLUMNS)
     column = first + tl.arange(0, _SUMMED_COLUMNS)
-    if OVERLAPS:
-        tl.extra.cuda.gdc_wait()
     sums = tl.zeros([_SUMMED_COLUMNS], tl.float32)
     for batch in range(0, splits, 8):
         for i in tl.static_range(8):  # eight loads in flight
@@ -72,11 +74,8 @@ def add_splits(
 
 
 @contextmanager
-def in_splits(plan: Plan, scratch: Scratch, results: Results, splits: int, overlaps: bool = False) -> Iterator[Target]:
-    """Yield where a launch writes: the results themselves, or [splits * rows, columns] sums that are then added up.
-
-    With `overlaps`, the addition is scheduled while that launch still runs, which needs Hopper.
-    """
+def in_splits(plan: Plan, scratch: Scratch, results: Results, splits: int) -> Iterator[Target]:
+    """Yield where a launch writes: the results themselves, or [splits * rows, columns] sums that are then added up."""
     if splits == 1:
         yield Target.of(results)
         return
@@ -86,11 +85,10 @@ def in_splits(plan: Plan, scratch: Scratch, results: Results, splits: int, overl
     plan.launch(
         add_splits,
         grid_of_tiles((rows, columns), 1, _SUMMED_COLUMNS.value),
-        Options(warps=2, overlaps=overlaps),
+        Options(warps=2),
         partials=partials,
         splits=splits,
         rows=rows,
         columns=columns,
         target=Target.of(results),
-        OVERLAPS=overlaps,
     )

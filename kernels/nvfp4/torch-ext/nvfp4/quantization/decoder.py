@@ -46,7 +46,7 @@ def load_values(
         BLOCKS: tl.constexpr = DEPTH // 16
         block = first // 16 + tl.arange(0, BLOCKS)
         real = real & (block < depth // 16)[None, :]
-        scale_bytes = tl.load(source.scales + scale_offsets(row, block, depth // 16, LAYOUT), real, 0)
+        scale_bytes = tl.load(source.scales + scale_offsets(row[:, None], block[None, :], depth // 16, LAYOUT), real, 0)
         scale = widen_e4m3(scale_bytes)[:, :, None]
         pairs = tl.load((starts + block[None, :] * 8)[:, :, None] + tl.arange(0, 8), real[:, :, None], 0)
         values = tl.join(widen_e2m1(pairs) * scale, widen_e2m1(pairs >> 4) * scale).reshape(ROWS, DEPTH)

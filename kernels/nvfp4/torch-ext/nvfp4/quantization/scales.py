@@ -14,8 +14,8 @@ _LAYOUT_8X4 = tl.constexpr(int(SfLayout.layout_8x4))
 
 @triton.jit
 def scale_offsets(row: tl.tensor, block: tl.tensor, blocks: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
-    """[rows, blocks] byte offsets, from 64-bit rows."""
-    tiles = tl.cdiv(blocks, 4)
+    """In bytes, from 64-bit rows and blocks that broadcast against them. Gluon may call it too."""
+    tiles = (blocks + 3) // 4
     if LAYOUT == LAYOUT_128X4:
         down = (row >> 7) * tiles * 512 + (row & 31) * 16 + (row >> 5 & 3) * 4
         across = block // 4 * 512 + block % 4
@@ -25,7 +25,7 @@ def scale_offsets(row: tl.tensor, block: tl.tensor, blocks: tl.tensor, LAYOUT: t
     else:
         down = row * blocks
         across = block
-    return down[:, None] + across[None, :]
+    return down + across
 
 
 @triton.jit

@@ -21,7 +21,7 @@ def _load_packed(
     real = (row < rows)[:, None]
     pair, block = first // 2 + tl.arange(0, DEPTH // 2), first // 16 + tl.arange(0, DEPTH // 16)
     pairs = tl.load(address(source.data, (row[:, None],)) + pair[None, :], real & (pair < depth // 2)[None, :], 0)
-    offsets = scale_offsets(row, block, depth // 16, LAYOUT)
+    offsets = scale_offsets(row[:, None], block[None, :], depth // 16, LAYOUT)
     scale = tl.load(source.scales + offsets, real & (block < depth // 16)[None, :], 0)
     return pairs, scale.to(tl.float8e4nv, bitcast=True)
 

@@ -1,4 +1,4 @@
-"""Activations as 16-bit values, padded to whole spans, in the order in which `widen` yields the weights."""
+"""Activations as 16-bit values, padded to whole spans, in the arranged order that `widen` describes."""
 
 import triton
 import triton.language as tl

@@ -1,104 +1,119 @@
-"""Which products the Hopper kernel takes, its tiles, and its launches."""
-
-from typing import NamedTuple
+"""Which products the Hopper kernels take, and their launches."""
 
 import torch
 from triton.experimental.gluon import language as gl
 
-from ..._runtime import Descriptor, Device, Operand, Options, Plan, Strided, cdiv, is_aligned, varying
-from ...layouts import round_up
+from ..._runtime import (
+    Descriptor,
+    Device,
+    Operand,
+    Options,
+    Plan,
+    Strided,
+    cdiv,
+    is_aligned,
+    is_tensor,
+    unaligned,
+    varying,
+)
+from ...layouts import BLOCK, TILE_ROWS, Matrix, SfLayout, round_up
 from ...quantization.decoder import Source
 from ...quantization.scales import grid_of_tiles
 from ..op import Product
-from ..results import Target, in_splits
-from ..schedule import column_groups, count_row_tiles
+from ..results import Target
+from ..schedule import count_row_tiles
 from . import activations, few_rows
-from .kernel import COLUMNS, Output, multiply_tiles
+from .choice import USUAL_TILE, FewRows, Layer, Tiles, choose, pays_to_exchange
+from .epilogue import Output, strip_rows
+from .fragments import LINES, Form
+from .jobs import Tile, Work
+from .kernel import multiply_tiles
+from .loaders import OddRows
+from .products import BAND_ROWS
+from .protocol import MULTIPLYING_WARPS
+from .splits import add_partials
 from .widen import SPAN, STEP
 
-_SWIZZLED = gl.NVMMASharedLayout(128, 16, 2)
-_PLAIN = gl.NVMMASharedLayout(0, 32, 3)
-
-# The kernel for few rows never splits the depth. Its last wave may waste as much as the launches that it saves.
-_DEPTH_OF_TWO_LAUNCHES = 4608
-# Each of its programs reads all the activations, which with 8 rows outweighs those launches in a larger layer.
-_MOST_WEIGHTS_FOR_ALL_ROWS = 1 << 25
-_WARPS_ON_A_MULTIPROCESSOR = 16
-
-
-class Tiling(NamedTuple):
-    rows: int
-    x_depth: int  # of a stage
-    x_stages: int
-    weight_stages: int
-    programs: int  # on a multiprocessor
-
-
-# Few rows wait for memory, where more loads in flight only compete. Many wait for the tensor cores.
-TILINGS = (
-    Tiling(16, 256, 2, 2, 2),
-    Tiling(64, 64, 4, 3, 2),
-    Tiling(128, 128, 4, 3, 1),
-    Tiling(256, 64, 4, 2, 1),
-)
+_LEAST_ROWS_STORED_BY_TMA = 192
+_MOST_ROWS_READING_AHEAD = 288
 
 
 def declines(call: Product, device: Device) -> str | None:
-    """TMA needs alignment, and whole tiles of scales have no padding to mask."""
     codes, scales, depth = call.weights.data, call.weights.scales, call.weights.depth
-    if depth == 0 or depth % STEP.value:
-        return f"K is {depth}, not a positive multiple of {STEP.value}"
+    if depth == 0:
+        return "K is 0"
     if not is_aligned(codes, 0):
         return "the weights' codes do not start on a multiple of 16 bytes"
     if not is_aligned(scales, 0):
         return "the weights' scales do not start on a multiple of 16 bytes"
-    if codes.stride(0) % 16 or codes.stride(0) < depth // 2:
-        return f"the weights' rows are {codes.stride(0)} bytes apart, not a multiple of 16 from {depth // 2} up"
+    if codes.stride(0) % 8 or not depth // 2 <= codes.stride(0) < 2**34:
+        return f"the weights' rows are {codes.stride(0)} bytes apart, not a multiple of 8 from {depth // 2} to 2^34"
     return None
 
 
 def build(plan: Plan, call: Product) -> None:
-    if _suits_one_launch(call, plan.device):
-        _launch_few_rows(plan, call)
+    if exchanged := _exchanged(call, plan.device):
+        for chunk in exchanged.chunks():
+            _launch_tiles(plan, chunk, Tiles(USUAL_TILE, True, 1), is_transposed=True)
         return
     for chunk in call.chunks():
-        rows = chunk.x.rows
-        tiling = next((tiling for tiling in TILINGS[:-1] if rows <= tiling.rows), TILINGS[-1])
-        programs = plan.device.multiprocessors * tiling.programs
-        x = _arranged(plan, chunk)
-        row_tiles = count_row_tiles(rows, tiling.rows)
-        for columns, splits in column_groups(row_tiles, call.weights.rows, call.weights.depth, programs):
-            _launch(plan, x, chunk.of_columns(columns), tiling, splits, programs)
+        x, weights = chunk.x, chunk.weights
+        layer = Layer(weights.rows, weights.depth, x.scales is not None, _is_direct(x), plan.device.multiprocessors)
+        choice = choose(layer, x.rows)
+        if isinstance(choice, FewRows):
+            _launch_few_rows(plan, chunk, choice)
+        else:
+            _launch_tiles(plan, chunk, choice)
 
 
-def _programs_for_few_rows(call: Product) -> int:
-    return round_up(call.weights.rows, COLUMNS.value) // few_rows.COLUMNS.value
+def _exchanged(call: Product, device: Device) -> Product | None:
+    """The transposed product, if that is faster. Its kernel has no term that varies along the other axis."""
+    x, weights, (out, alpha, bias) = call.x, call.weights, call.results
+    if x.scales is None or x.layout != SfLayout.layout_128x4 or bias is not None:
+        return None
+    if out.numel() == 0 or not pays_to_exchange(weights.rows, x.rows, device.multiprocessors):
+        return None
+    if (is_tensor(alpha) and alpha.numel() > 1) or not (_suits_tma(out) and _suits_tma(x.data) and _is_direct(x)):
+        return None
+    return call._replace(x=weights, weights=x, results=call.results._replace(out=out.mT))
 
 
-def _suits_one_launch(call: Product, device: Device) -> bool:
-    x, columns, depth = call.x, call.weights.rows, call.weights.depth
-    if x.scales is not None or columns == 0:
-        return False
-    idle = -_programs_for_few_rows(call) % device.multiprocessors
-    if idle * depth > _DEPTH_OF_TWO_LAUNCHES * device.multiprocessors:
-        return False
-    most_rows = few_rows.ROWS.value if columns * depth <= _MOST_WEIGHTS_FOR_ALL_ROWS else few_rows.ROWS.value // 2
-    return 0 < x.rows <= most_rows and is_aligned(x.data)
+def _suits_tma(matrix: Operand) -> bool:
+    stride = matrix.stride(0)
+    return is_aligned(matrix, 0) and stride * matrix.element_size() % 16 == 0 and stride >= matrix.shape[1]
 
 
-def _launch_few_rows(plan: Plan, call: Product) -> None:
-    programs, depth = _programs_for_few_rows(call), call.weights.depth
-    at_once = _WARPS_ON_A_MULTIPROCESSOR * plan.device.multiprocessors
-    warps = next((n for n in (16, 8) if programs * n <= at_once and n * SPAN.value < 2 * depth), 4)
+def _is_direct(x: Matrix) -> bool:
+    """Whether the products themselves can read it."""
+    if x.scales is None:
+        return _suits_tma(x.data)
+    return is_aligned(x.data, 0) and is_aligned(x.scales, 0) and x.data.stride(0) % 8 == 0
+
+
+def _in_words(matrix: Matrix) -> Source:
+    if matrix.scales is None:
+        return Source(Strided(matrix.data, matrix.data.strides[:1]), None)
+    codes = matrix.data.view(torch.int32)
+    return Source(Strided(codes, codes.strides[:1]), matrix.scales.view(torch.int32))
+
+
+def _output(call: Product) -> Output:
+    return Output(Target.of(call.results), varying(call.x.rows), call.weights.rows)
+
+
+def _launch_few_rows(plan: Plan, call: Product, choice: FewRows) -> None:
+    x, weights = call.x, call.weights
+    sizes = [weights.depth // 2, *(each.data.stride(0) for each in (x, weights) if each.scales is not None)]
+    alignment = 8 if any(size % 16 for size in sizes) else 16
     plan.launch(
         few_rows.multiply_few_rows,
-        (programs,),
-        Options(warps=warps, registers=2048 // _WARPS_ON_A_MULTIPROCESSOR),
-        x=Strided(call.x.data, call.x.data.strides[:1]),
-        codes=Strided.of_rows(call.weights.data.view(torch.int16)),
-        scales=call.weights.scales.view(torch.int32),
-        output=Output(Target.of(call.results), varying(call.x.rows), call.weights.rows),
-        chunks=depth // STEP.value,
+        (round_up(weights.rows, TILE_ROWS) // few_rows.COLUMNS.value, count_row_tiles(x.rows, choice.rows)),
+        Options(warps=choice.warps, registers=2048 // choice.resident_warps // 8 * 8),
+        x=_in_words(x),
+        weights=_in_words(weights),
+        output=_output(call),
+        blocks=weights.depth // BLOCK,
+        LOADS=few_rows.Loads(choice.rows, choice.runs, alignment, x.layout),
     )
 
 
@@ -120,25 +135,77 @@ def _arranged(plan: Plan, call: Product) -> Operand:
     return out
 
 
-def _launch(plan: Plan, x: Operand, call: Product, tiling: Tiling, splits: int, programs: int) -> None:
-    rows, columns = x.shape[0], call.weights.rows
-    column_tiles, scale_tiles = cdiv(columns, COLUMNS.value), call.weights.depth // STEP.value
-    jobs = count_row_tiles(rows, tiling.rows) * column_tiles * splits
-    words = call.weights.scales.as_strided((column_tiles, scale_tiles, 512), (scale_tiles * 512, 512, 1))
-    # Three warpgroups share a program's registers, and the one that loads keeps 32.
-    registers = 512 // tiling.programs // 3 // 8 * 8
-    with in_splits(plan, call.scratch, call.results, splits, overlaps=True) as target:
+def _work(call: Product, choice: Tiles) -> Work:
+    tile, depth, splits = choice.tile, call.weights.depth, choice.splits
+    row_tiles, column_tiles = count_row_tiles(call.x.rows, tile.rows), cdiv(call.weights.rows, tile.columns)
+    tiles = row_tiles * column_tiles
+    if splits == 1 or tiles <= choice.whole_tiles:
+        return Work(row_tiles, column_tiles, depth, tiles, 1, depth, tiles)
+    jobs = choice.whole_tiles + (tiles - choice.whole_tiles) * splits
+    depth_of_a_split = round_up(cdiv(depth, splits), tile.depth)
+    return Work(row_tiles, column_tiles, depth, choice.whole_tiles, splits, depth_of_a_split, jobs)
+
+
+def _swizzled(matrix: Operand, block_shape: list[int]) -> Descriptor:
+    return Descriptor(matrix, block_shape, gl.NVMMASharedLayout(128, 8 * matrix.element_size(), 2))
+
+
+def _parted(codes: Operand) -> tuple[Operand, OddRows | None]:
+    """The words that TMA can load, and the rest. Where K is an odd number of blocks, every other row is aligned."""
+    (rows, width), stride = codes.shape, codes.stride(0)
+    if _suits_tma(codes):
+        return codes.view(torch.int32), None
+    even = codes.as_strided((cdiv(rows, 2), width), (2 * stride, 1))
+    return even.view(torch.int32), OddRows(unaligned(codes[1:].view(torch.int64)), stride // 4, rows // 2)
+
+
+def _scale_tiles(weights: Matrix, tile: Tile) -> Descriptor:
+    across = cdiv(weights.depth, STEP.value)
+    tiles = weights.scales.as_strided((cdiv(weights.rows, TILE_ROWS), across, 512), (across * 512, 512, 1))
+    return Descriptor(tiles.view(torch.int32), [1, tile.depth // STEP.value, 128], gl.NVMMASharedLayout(0, 32, 3))
+
+
+def _strips(out: Operand, tile: Tile, is_transposed: bool) -> Descriptor | None:
+    """TMA's stores overlap the next tile's products, but add to the time of a short tile that has no next."""
+    rows = strip_rows(tile.rows, 8 * out.element_size())
+    if is_transposed:
+        return _swizzled(out.mT, [tile.columns, rows])
+    if tile.rows < _LEAST_ROWS_STORED_BY_TMA or tile.columns < LINES.value or not _suits_tma(out):
+        return None
+    return _swizzled(out, [rows, tile.columns])
+
+
+def _launch_tiles(plan: Plan, call: Product, choice: Tiles, is_transposed: bool = False) -> None:
+    tile, work = choice.tile, _work(call, choice)
+    x = _arranged(plan, call) if choice.is_arranged else call.x.data
+    # Without splits any pointer will do, and the binary is the same.
+    partials = call.weights.scales.view(torch.float32)
+    if work.splits > 1:
+        partials = call.scratch.take("partials", (work.jobs - work.whole_tiles, tile.rows * LINES.value), torch.float32)
+    by_tma, odd_rows = _parted(call.weights.data)
+    plan.launch(
+        multiply_tiles,
+        (min(work.jobs, plan.device.multiprocessors * choice.programs),),
+        # Three warpgroups share a program's registers, and the one that loads gives up most of its part.
+        Options(MULTIPLYING_WARPS.value, registers=512 // choice.programs // 3 // 8 * 8, overlaps=choice.is_arranged),
+        codes=_swizzled(by_tma, [tile.columns if odd_rows is None else tile.columns // 2, SPAN.value // 8]),
+        scales=_scale_tiles(call.weights, tile),
+        x=_swizzled(x, [min(tile.rows & -tile.rows, tile.columns // 2), STEP.value]),
+        strips=_strips(call.results.out, tile, is_transposed),
+        odd_rows=odd_rows,
+        output=_output(call),
+        partials=partials,
+        work=work,
+        TILE=tile,
+        FORM=Form(choice.is_arranged, odd_rows is not None, tile.rows <= _MOST_ROWS_READING_AHEAD),
+    )
+    if work.splits > 1:
         plan.launch(
-            multiply_tiles,
-            (min(jobs, programs),),
-            Options(warps=4, registers=registers, overlaps=True),
-            x=Descriptor(x, [tiling.rows, tiling.x_depth], _SWIZZLED),
-            codes=Descriptor(call.weights.data.view(torch.int16), [COLUMNS.value, SPAN.value // 4], _SWIZZLED),
-            scales=Descriptor(words.view(torch.int32), [1, 4, 128], _PLAIN),
-            output=Output(target, varying(rows), columns),
-            spans=x.shape[1] // SPAN.value,
-            splits=splits,
-            X_STAGES=tiling.x_stages,
-            WEIGHT_STAGES=tiling.weight_stages,
-            REGISTERS=(3 * registers - 32) // 2 // 8 * 8,
+            add_partials,
+            (tile.rows // BAND_ROWS.value, work.row_tiles * work.column_tiles - work.whole_tiles),
+            Options(warps=8, overlaps=True),
+            partials=partials,
+            output=_output(call),
+            work=work,
+            tile_rows=tile.rows,
         )

@@ -1,69 +1,154 @@
 """Who signals what, within a program and between the launches of one product.
 
-Within a program there are two rings, whose barriers `_runtime.ring` describes. Each role counts its own items.
+Within a program there are two rings. Each stage has a barrier *filled* and a barrier *free*, as in `_runtime.ring`.
+Here each multiplying warp waits and arrives by itself, in PTX: with Gluon's functions, all eight would meet each time.
 
-| Ring | An item | Claimed and filled by | Received and released by |
+| Ring | An item | Claimed and filled by | Released by each multiplying warp |
 |---|---|---|---|
-| Weights | One span's codes and scales | The weights' loader | Both warpgroups, once the span is in registers |
-| Activations | One or more steps' values | The activations' loader | Both warpgroups, once their products have ended |
-
-Each launch may start while the one before it runs, but for the first.
+| Weights | A span's codes and scales for each warpgroup | The weights' loader | Once they are in registers |
+| Activations | One or more steps' values | The activations' loader | Once its products have ended |
 
 | Launch | Lets the next one start | Waits for the one before to end |
 |---|---|---|
 | `arrange_span` | At once | Before it starts |
-| `multiply_tiles` | In `follow_earlier_launch` | There too, so only the weights load early |
-| `add_splits` | When it ends | Before its first load |
+| `multiply_tiles` | In `follow_earlier_launch` | There too, after `arrange_span`; otherwise before it starts |
+| `add_partials` | When it ends | Before it loads any sums |
 
 `multiply_few_rows` stands apart: it has no roles and no rings, and overlaps no launch.
 """
 
+import math
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language import constexpr, shared_memory_descriptor
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+from triton.experimental.gluon.language import constexpr, shared_memory_descriptor, tensor
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor
 
-from ..._runtime.ring import Ring, new_ring
+from ..._runtime.gluon import address_of
+from ..._runtime.ptx import run, uniform
 
-_READERS = constexpr(2)  # the warpgroups
+WEIGHTS, ACTIVATIONS = constexpr(0), constexpr(1)
+MULTIPLYING_WARPS = constexpr(8)
+COPYING_WARPS = constexpr(2)  # of the weights' loader, where TMA can load only the even rows
+
+_MOST_STAGES = MULTIPLYING_WARPS  # each of which starts one stage's barriers
+_FREE = constexpr(2 * _MOST_STAGES.value)  # the first such barrier, after both rings' *filled*
+# More than are used, so that they lie before the few bytes that Triton takes for the roles' arguments.
+_BARRIERS = constexpr(64)
+
+_START = constexpr("{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.init.shared::cta.b64 [$1], $2; }")
+_WAIT = constexpr("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @!p bra.uni again; }")
+_ARRIVE = constexpr("{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [$1]; }")
 
 
-class WeightStages(NamedTuple):
-    ring: Ring
+class Stages(NamedTuple):
+    """All of a program's shared memory."""
+
     codes: Any
     scales: Any
-
-
-class ActivationStages(NamedTuple):
-    ring: Ring
     x: Any
+    staging: Any  # of the results
+    barriers: Any
+
+
+class Item(NamedTuple):
+    stage: Any
+    phase: Any
+
+
+@gluon.constexpr_function
+def _larger_bytes(buffer: gl.shared_memory_descriptor_type, stages: gl.tuple_type) -> int:
+    own, *sizes = (math.prod(kind.shape) * kind.element_ty.primitive_bitwidth // 8 for kind in (buffer, *stages.types))
+    assert sizes.count(own) == 1, "buffers of one size may lie in either order"
+    return sum(size for size in sizes if size > own)
 
 
 @gluon.jit
-def _stages_for(descriptor: tensor_descriptor, STAGES: constexpr) -> shared_memory_descriptor:
-    return gl.allocate_shared_memory(descriptor.dtype, [STAGES] + descriptor.block_type.shape, descriptor.layout)
+def address_in(stages: Stages, buffer: shared_memory_descriptor) -> tensor:
+    return address_of(buffer, _larger_bytes(buffer.type, stages.type))  # type: ignore[attr-defined]
+
+
+@gluon.jit
+def filled_address(stages: Stages, RING: constexpr, item: Item) -> tensor:
+    return address_in(stages, stages.barriers) + 8 * (RING * _MOST_STAGES + item.stage)
+
+
+@gluon.jit
+def _free_address(stages: Stages, RING: constexpr, item: Item) -> tensor:
+    return filled_address(stages, RING, item) + 8 * _FREE
+
+
+@gluon.jit
+def warp_number() -> tensor:
+    """Gluon takes a scalar to be the same in all warps, but each computes its own."""
+    return uniform(run("mov.u32 $0, %tid.x;", "=r", ()) >> 5)
 
 
 @gluon.jit
 def new_stages(
     x: tensor_descriptor,
-    codes: tensor_descriptor,
     scales: tensor_descriptor,
-    X_STAGES: constexpr,
-    WEIGHT_STAGES: constexpr,
-) -> tuple[ActivationStages, WeightStages]:
-    activations = ActivationStages(new_ring(X_STAGES, _READERS), _stages_for(x, X_STAGES))
-    ring = new_ring(WEIGHT_STAGES, _READERS)
-    weights = WeightStages(ring, _stages_for(codes, WEIGHT_STAGES), _stages_for(scales, WEIGHT_STAGES))
+    staging: shared_memory_descriptor,
+    TILE: constexpr,
+    COPIES_CODES: constexpr,
+) -> Stages:
+    BOXES: constexpr = TILE.x_stages * TILE.steps * (128 // TILE.columns) * TILE.rows // x.block_type.shape[0]
+    stages = Stages(
+        gl.allocate_shared_memory(gl.int32, [TILE.weight_stages, 128, 32], gl.NVMMASharedLayout(128, 32, 2)),
+        gl.allocate_shared_memory(gl.int32, [TILE.weight_stages] + scales.block_type.shape, scales.layout),
+        gl.allocate_shared_memory(x.dtype, [BOXES] + x.block_type.shape, x.layout),
+        staging,
+        gl.allocate_shared_memory(gl.int64, [_BARRIERS, 1], mbarrier.MBarrierLayout()),
+    )
+    item = Item(warp_number(), 0)
+    for ring in gl.static_range(2):
+        fillers = gl.to_tensor(1 + 32 * COPYING_WARPS if COPIES_CODES and ring == WEIGHTS else 1)
+        run(_START, "=r,r,r", (filled_address(stages, ring, item), fillers))
+        run(_START, "=r,r,r", (_free_address(stages, ring, item), gl.to_tensor(MULTIPLYING_WARPS)))
     fence_async_shared()  # TMA signals the barriers
-    return activations, weights
+    return stages
+
+
+@gluon.jit
+def first_item() -> Item:
+    return Item(gl.to_tensor(0), gl.to_tensor(0))
+
+
+@gluon.jit
+def following(RING: constexpr, item: Item, TILE: constexpr) -> Item:
+    STAGES: constexpr = TILE.weight_stages if RING == WEIGHTS else TILE.x_stages
+    wraps = item.stage == STAGES - 1
+    return Item(gl.where(wraps, 0, item.stage + 1), item.phase ^ wraps.to(gl.int32))
+
+
+@gluon.jit
+def claim(stages: Stages, RING: constexpr, item: Item, BYTES: constexpr) -> shared_memory_descriptor:
+    """Wait for the item's stage to be free. Return the barrier that TMA must signal."""
+    run(_WAIT, "=r,r,r", (_free_address(stages, RING, item), item.phase ^ 1))  # a new barrier has passed phase 1
+    filled = stages.barriers.index(RING * _MOST_STAGES + item.stage)
+    mbarrier.expect(filled, BYTES)
+    return filled
+
+
+@gluon.jit
+def arrive_after_copies(stages: Stages, item: Item) -> None:
+    """For each thread of the copying warps."""
+    run("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", "=r,r", (filled_address(stages, WEIGHTS, item),))
+
+
+@gluon.jit
+def receive(stages: Stages, RING: constexpr, item: Item) -> None:
+    run(_WAIT, "=r,r,r", (filled_address(stages, RING, item), item.phase))
+
+
+@gluon.jit
+def release(stages: Stages, RING: constexpr, item: Item) -> None:
+    run(_ARRIVE, "=r,r", (_free_address(stages, RING, item),))
 
 
 @gluon.jit
 def follow_earlier_launch() -> None:
     """For the activations' loader. Only it reads what that launch writes, and no result is stored before it has."""
-    gl.inline_asm_elementwise("griddepcontrol.wait;", "=r", [], gl.int32, False, 1)
-    gl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], gl.int32, False, 1)
+    run("griddepcontrol.wait; griddepcontrol.launch_dependents;", "=r", ())

@@ -1,125 +1,120 @@
-"""From packed weights in shared memory to the left side of a product, in registers.
+"""From codes and scales to pairs of 16-bit values, in 32-bit registers and exactly.
 
-A sum does not care about the order of its terms, so the weights are multiplied in the order that is cheapest to
-decode, and `arrange_span` puts the activations in the same one. In a span of 256 columns, each of the four
-threads that share a row reads 64 adjacent codes and one word of scales. Step s then takes every thread's block s.
+A sum does not care about the order of its terms, so weights may be multiplied in either of two.
+
+| Order | Each of the four threads that share a row takes | Instructions for 8 codes |
+|---|---|---|
+| Plain | Bytes t and t + 4 of every block, as the tensor cores expect | 20, and every block's scale |
+| Arranged | 64 adjacent codes of a span, a block for each step. `arrange_span` moves x to match | 15 or 17 |
+
+A code's three low bits go to the bottom of the exponent and the top of the mantissa, where 0.5 is a subnormal. Each
+value is then too small by a power of two, 2^14 or 2^126.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language import constexpr, shared_memory_descriptor, tensor
+from triton.experimental.gluon.language import constexpr, tensor
 
 SPAN = constexpr(256)
 STEP = constexpr(64)
 STEPS_IN_A_SPAN = constexpr(4)
+BLOCKS_IN_A_SPAN = constexpr(16)
 
-# [row, halfword of four codes]
-_CODES = constexpr(
-    gl.DistributedLinearLayout(
-        [[0, 1], [0, 2], [0, 4], [0, 8], [8, 0]], [[0, 16], [0, 32], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [],
-        [64, 64],
-    )
-)  # fmt: skip
-# [row, thread, halfword]. A register holds two halfwords.
-_BLOCK = constexpr(
-    gl.DistributedLinearLayout(
-        [[0, 0, 1], [0, 0, 2], [8, 0, 0]], [[0, 1, 0], [0, 2, 0], [1, 0, 0], [2, 0, 0], [4, 0, 0]],
-        [[16, 0, 0], [32, 0, 0]], [], [64, 4, 4],
-    )
-)  # fmt: skip
-# [thread, word], where row r of a 128x4 tile is word r % 32 * 4 + r // 32.
-_SCALES = constexpr(
-    gl.DistributedLinearLayout(
-        [[0, 32], [0, 2]], [[1, 0], [2, 0], [0, 4], [0, 8], [0, 16]], [[0, 64], [0, 1]], [], [4, 128]
-    )
-)
-
-_WIDEN_SCALES = constexpr("""{
-    .reg .b16 low, high;
-    .reg .b32 pair;
-    mov.b32 {low, high}, $4;
-    cvt.rn.f16x2.e4m3x2 pair, low;  mov.b32 {$0, $1}, pair;
-    cvt.rn.f16x2.e4m3x2 pair, high; mov.b32 {$2, $3}, pair;
-}""")
-
-# $0 to $3 become nibbles 0 to 3 of both halfwords of $4, times $5. A code's three low bits go to the bottom of the
-# exponent and the top of the mantissa, where 0.5 is a subnormal: each value is then too small by a power of two.
-# In float16 they share a byte with the sign, so four codes move at once. 0xE4 takes the first operand under the mask.
-_TO_FLOAT16 = constexpr("""{
-    .reg .b32 signs, magnitudes, even, odd, bits;
-    shl.b32 signs, $4, 4;
-    shl.b32 magnitudes, $4, 1;
-    lop3.b32 even, signs, magnitudes, 0x80808080, 0xE4;
-    shr.u32 magnitudes, $4, 3;
-    lop3.b32 odd, $4, magnitudes, 0x80808080, 0xE4;
-    shl.b32 bits, even, 8; and.b32 bits, bits, 0x8E008E00; mul.rn.f16x2 $0, bits, $5;
-    shl.b32 bits, odd, 8;  and.b32 bits, bits, 0x8E008E00; mul.rn.f16x2 $1, bits, $5;
-    and.b32 bits, even, 0x8E008E00; mul.rn.f16x2 $2, bits, $5;
-    and.b32 bits, odd, 0x8E008E00;  mul.rn.f16x2 $3, bits, $5;
-}""")
-# In bfloat16, one multiplication copies a nibble to both of its places.
-_TO_BFLOAT16 = constexpr("""{
-    .reg .b32 upper, bits;
-    shr.u32 upper, $4, 8;
-    and.b32 bits, $4, 0x000F000F; mul.lo.u32 bits, bits, 0x1040;
-    and.b32 bits, bits, 0x81C081C0; mul.rn.bf16x2 $0, bits, $5;
-    and.b32 bits, $4, 0x00F000F0; mul.lo.u32 bits, bits, 0x104;
-    and.b32 bits, bits, 0x81C081C0; mul.rn.bf16x2 $1, bits, $5;
-    and.b32 bits, upper, 0x000F000F; mul.lo.u32 bits, bits, 0x1040;
-    and.b32 bits, bits, 0x81C081C0; mul.rn.bf16x2 $2, bits, $5;
-    and.b32 bits, upper, 0x00F000F0; mul.lo.u32 bits, bits, 0x104;
-    and.b32 bits, bits, 0x81C081C0; mul.rn.bf16x2 $3, bits, $5;
-}""")
-
-
-@gluon.constexpr_function
-def _scale_factor(dtype: gl.dtype) -> float:
-    """The largest power of two that leaves the scale 448 finite."""
-    return 2.0**7 if dtype == gl.float16 else 2.0**119
-
-
-# Codes read 2^14 or 2^126 too small, and their scales make up all but this. The products are still exact.
+# The scales make up all but this. The products are still exact.
 MISSING_FACTOR = constexpr(2.0**7)
 
 
-@gluon.jit
-def load_blocks(codes: shared_memory_descriptor, HALF: constexpr) -> gl.tuple:
-    """The four steps' codes, for one half of a tile's 128 rows."""
-    halfwords = codes.slice(64 * HALF, 64).load(_CODES)
-    even, odd = halfwords.reshape(64, 4, 2, 2, 4).permute(0, 1, 4, 2, 3).split()
-    first, third = even.split()
-    second, fourth = odd.split()
-    return first, second, third, fourth
-
-
-@gluon.jit
-def load_scales(scales: shared_memory_descriptor, HALF: constexpr) -> gl.tuple:
-    """The four steps' scales, likewise. The loads of the other half are never made."""
-    words = scales.load(_SCALES).reshape(4, 32, 2, 2).permute(3, 1, 0, 2).reshape(64, 4, 2).split()[HALF]
-    return widen_scales(gl.convert_layout(words, gl.SliceLayout(2, _BLOCK), assert_trivial=True))
-
-
-@gluon.jit
-def widen_scales(words: tensor) -> gl.tuple:
-    return gl.inline_asm_elementwise(_WIDEN_SCALES, "=h,=h,=h,=h,r", [words], (gl.float16,) * 4, True, 1)
-
-
-@gluon.jit
-def widen_nibbles(halfwords: tensor, scale: tensor, DTYPE: constexpr) -> tensor:
-    """[..., halfword] codes and their block's [..., 1] scale, as [..., halfword, 2, 2] values."""
-    if DTYPE == gl.float16:
-        scale = scale * _scale_factor(DTYPE)
+@gluon.constexpr_function
+def _scales_ptx(dtype: gl.dtype) -> str:
+    """$0 and $1 become the four bytes of $2, times the largest power of two that leaves 448 finite."""
+    if dtype == gl.float16:
+        enlarge = "mov.b32 first, 0x58005800; mul.rn.f16x2 {0}, pair, first;"
     else:
-        scale = (scale.to(gl.float32) * _scale_factor(DTYPE)).to(DTYPE)
-    PTX: constexpr = _TO_FLOAT16 if DTYPE == gl.float16 else _TO_BFLOAT16
-    nibbles = gl.inline_asm_elementwise(PTX, "=&r,=&r,=&r,=&r,r,r", [halfwords, scale], (scale.dtype,) * 4, True, 2)
-    return gl.join(gl.join(nibbles[0], nibbles[2]), gl.join(nibbles[1], nibbles[3]))
+        enlarge = """mov.b32 {{half0, half1}}, pair;
+            cvt.f32.f16 first, half0; mul.f32 first, first, 0f7B000000;
+            cvt.f32.f16 second, half1; mul.f32 second, second, 0f7B000000;
+            cvt.rn.bf16x2.f32 {0}, second, first;"""
+    return f"""{{
+        .reg .b16 low, high, half<2>;
+        .reg .b32 pair, first, second;
+        mov.b32 {{low, high}}, $2;
+        cvt.rn.f16x2.e4m3x2 pair, low; {enlarge.format("$0")}
+        cvt.rn.f16x2.e4m3x2 pair, high; {enlarge.format("$1")}
+    }}"""
+
+
+@gluon.constexpr_function
+def _scaling(dtype: gl.dtype, half: int, scales: str, bodies: list[str]) -> str:
+    """Each body leaves a pair in `bits`, which becomes the next result, times one half of `scales`."""
+    kind, mask = ("f16x2", 0x8E008E00) if dtype == gl.float16 else ("bf16x2", 0x81C081C0)
+    lines = [f"{body} and.b32 bits, bits, {mask}; mul.rn.{kind} ${i}, bits, scale;" for i, body in enumerate(bodies)]
+    start = f"mov.b32 {{half0, half1}}, {scales}; mov.b32 scale, {{half{half}, half{half}}};"
+    return "\n".join(["{ .reg .b16 half<2>; .reg .b32 bits, scale, even, odd;", start, *lines, "}"])
+
+
+@gluon.constexpr_function
+def _word_ptx(dtype: gl.dtype, half: int) -> str:
+    if dtype == gl.float16:
+        # Here a code shares a byte with its sign, so four move at once. 0xE4 takes the first operand under the mask.
+        bodies = [
+            "shl.b32 bits, $4, 4; shl.b32 even, $4, 1; lop3.b32 even, bits, even, 0x80808080, 0xE4;"
+            "shl.b32 bits, even, 8;",
+            "shr.u32 odd, $4, 3; lop3.b32 odd, $4, odd, 0x80808080, 0xE4; shl.b32 bits, odd, 8;",
+            "mov.b32 bits, even;",
+            "mov.b32 bits, odd;",
+        ]
+    else:
+        # One multiplication copies a nibble to both of its places.
+        bodies = [
+            "and.b32 bits, $4, 0x000F000F; mul.lo.u32 bits, bits, 0x1040;",
+            "and.b32 bits, $4, 0x00F000F0; mul.lo.u32 bits, bits, 0x104;",
+            "shr.u32 odd, $4, 8; and.b32 bits, odd, 0x000F000F; mul.lo.u32 bits, bits, 0x1040;",
+            "and.b32 bits, odd, 0x00F000F0; mul.lo.u32 bits, bits, 0x104;",
+        ]
+    return _scaling(dtype, half, "$5", bodies)
+
+
+@gluon.constexpr_function
+def _bytes_ptx(dtype: gl.dtype, half: int) -> str:
+    """`dp2a` moves a byte's nibbles to the bottoms of a register's halves, and an addition carries each sign up."""
+    place = "mad.lo.u32 bits, bits, " + ("0x200, 0x70007000;" if dtype == gl.float16 else "0x40, 0x7E007E00;")
+    gather = "prmt.b32 even, $2, $3, $4; and.b32 even, even, 0xF00FF00F;"
+    bodies = [
+        f"{gather} dp2a.lo.u32.u32 bits, 0x10000001, even, 0; {place}",
+        f"dp2a.hi.u32.u32 bits, 0x10000001, even, 0; {place}",
+    ]
+    return _scaling(dtype, half, "$5", bodies)
 
 
 @gluon.jit
-def widen(block: tensor, scale: tensor, DTYPE: constexpr, PRODUCT: constexpr) -> tensor:
-    """One step's [64, 64] weights."""
-    values = widen_nibbles(gl.convert_layout(block, _BLOCK, assert_trivial=True), scale[:, :, None], DTYPE)
-    # From [row, thread, word, halfword, nibble].
-    values = values.reshape(64, 4, 2, 2, 4).permute(0, 2, 4, 1, 3).reshape(64, STEP)
-    return gl.convert_layout(values, gl.DotOperandLayout(0, PRODUCT, 2), assert_trivial=True)
+def widen_scales(words: tensor, blocks: tensor, DTYPE: constexpr) -> gl.tuple:
+    """A word's two pairs of scales. From byte `blocks` on they are padding, and become 0."""
+    padding = gl.inline_asm_elementwise("shl.b32 $0, -1, $1;", "=r,r", [gl.maximum(blocks, 0) * 8], gl.int32, True, 1)
+    return gl.inline_asm_elementwise(_scales_ptx(DTYPE), "=&r,=&r,r", [words & ~padding], (gl.int32,) * 2, True, 1)
+
+
+@gluon.jit
+def widen_word(word: tensor, scales: tensor, HALF: constexpr, DTYPE: constexpr) -> gl.tuple:
+    """Four pairs, of which pair i has codes i and i + 4, times one half of `scales`."""
+    PTX: constexpr = _word_ptx(DTYPE, HALF)
+    return gl.inline_asm_elementwise(PTX, "=&r,=&r,=&r,=&r,r,r", [word, scales], (gl.int32,) * 4, True, 1)
+
+
+@gluon.jit
+def widen_bytes(low: tensor, high: tensor, byte: tensor, scales: tensor, HALF: constexpr, DTYPE: constexpr) -> gl.tuple:
+    """Two pairs, from one byte of each of a block's words, times one half of `scales`."""
+    operands = low, high, byte * 0x1111 + 0x4400, scales
+    return gl.inline_asm_elementwise(_bytes_ptx(DTYPE, HALF), "=&r,=&r,r,r,r,r", operands, (gl.int32,) * 2, True, 1)
+
+
+@gluon.jit
+def unstack(x: tensor) -> gl.tuple:
+    """A tensor for each index along the last axis, which must lie within a thread."""
+    if x.shape[-1] == 2:
+        return x.split()
+    else:
+        even, odd = x.reshape(x.shape[:-1] + [x.shape[-1] // 2, 2]).split()
+        evens, odds, parts = unstack(even), unstack(odd), ()
+        for i in gl.static_range(len(evens)):
+            parts += (evens[i], odds[i])
+        return parts

@@ -18,4 +18,8 @@ def interleave_scales(
     matrix, own_row = row // padded_rows, row % padded_rows
     real = (own_row < rows)[:, None] & (block < blocks)[None, :]
     scales = tl.load(linear + ((matrix * rows + own_row) * blocks)[:, None] + block[None, :], real, 0)
-    tl.store(tiled + scale_offsets(row, block, blocks, LAYOUT_128X4), scales, (block < tl.cdiv(blocks, 4) * 4)[None, :])
+    tl.store(
+        tiled + scale_offsets(row[:, None], block[None, :], blocks, LAYOUT_128X4),
+        scales,
+        (block < tl.cdiv(blocks, 4) * 4)[None, :],
+    )

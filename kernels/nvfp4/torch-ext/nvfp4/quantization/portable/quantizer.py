@@ -124,7 +124,7 @@ def quantize_tile(
     block_codes = codes.to(tl.pointer_type(tl.uint64)) + row[:, None] * size.blocks + block[None, :]
     tl.store(block_codes, tl.where(is_nan, 0, words), real)
     stored = (row < padded.rows)[:, None] & (block < padded.blocks)[None, :]
-    block_scales = scales + scale_offsets(row, block, size.blocks, LAYOUT)
+    block_scales = scales + scale_offsets(row[:, None], block[None, :], size.blocks, LAYOUT)
     tl.store(block_scales, tl.where(is_nan, 0x7F, byte).to(tl.uint8), stored)
 
 

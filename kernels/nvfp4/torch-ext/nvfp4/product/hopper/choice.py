@@ -1,0 +1,209 @@
+"""Which kernel and tile take a product: the one with the least estimated time.
+
+Times are in microseconds, fitted on an H200 with a cold L2. Only their order matters.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..._runtime import cdiv
+from .jobs import Tile
+from .widen import SPAN
+
+_BYTES_IN_A_MICROSECOND = 3.6e6
+# Another choice means another plan, and often another binary, so it must gain this much.
+_LEAST_GAIN = 1.03
+_MOST_SPLITS = 16
+_LEAST_EXCHANGED_WAVES = 8
+# Choices are made for these rows, then for 16 sizes in each octave. Each such range may need so many kinds of tile.
+_FIRST_EDGES = (*range(512, 0, -32), 16, 8)
+_MOST_BINARIES = 8
+_MOST_ESTIMATED_ROWS = 1 << 16
+
+
+class Layer(NamedTuple):
+    """All that the choice depends on, but for the rows."""
+
+    columns: int
+    depth: int
+    is_packed: bool  # the activations are NVFP4
+    is_direct: bool  # they are aligned for the products to read
+    multiprocessors: int
+
+    @property
+    def must_arrange(self) -> bool:
+        return self.is_packed or not self.is_direct
+
+    @property
+    def read_time(self) -> float:
+        return self.columns * self.depth * 9 / 16 / _BYTES_IN_A_MICROSECOND
+
+
+class FewRows(NamedTuple):
+    rows: int  # of a program
+    warps: int
+    runs: int = 2
+    resident_warps: int = 16  # on a multiprocessor
+
+
+class Tiles(NamedTuple):
+    tile: Tile
+    is_arranged: bool
+    programs: int  # on a multiprocessor
+    splits: int = 1
+    whole_tiles: int = 0  # before those that are split
+
+
+Choice = FewRows | Tiles
+Binary = tuple[Tile, bool] | None  # and whether it is arranged; None stands for all of `FewRows`
+
+
+def _wide(rows: int, *, steps: int = 1, x: int, weights: int, staging: int) -> Tile:
+    return Tile(rows, 128, SPAN.value, steps, x, weights, staging)
+
+
+def _narrow(rows: int, *, steps: int = 1, x: int, weights: int, staging: int) -> Tile:
+    return Tile(rows, 64, 2 * SPAN.value, steps, x, weights, staging)
+
+
+# These wait for their own decoding more than for the tensor cores, so two programs share a multiprocessor.
+SHORT_TILES = (
+    _wide(16, steps=4, x=2, weights=3, staging=8),
+    _wide(32, steps=4, x=2, weights=3, staging=16),
+    _wide(64, x=4, weights=3, staging=16),
+)
+USUAL_TILE = _wide(256, x=4, weights=2, staging=48)
+TILES = (
+    _wide(32, steps=4, x=5, weights=4, staging=16),
+    _wide(64, steps=4, x=3, weights=4, staging=16),
+    _wide(96, steps=2, x=5, weights=3, staging=16),
+    _wide(128, steps=2, x=4, weights=3, staging=32),
+    _wide(160, x=6, weights=3, staging=16),
+    _wide(192, x=5, weights=2, staging=48),
+    _wide(224, x=5, weights=3, staging=32),
+    USUAL_TILE,
+    _wide(288, x=4, weights=2, staging=40),
+    _wide(320, x=4, weights=2, staging=24),
+    _narrow(16, steps=4, x=3, weights=4, staging=8),
+    _narrow(32, steps=4, x=3, weights=3, staging=16),
+    _narrow(64, steps=2, x=4, weights=3, staging=32),
+    _narrow(96, x=5, weights=3, staging=32),
+    _narrow(128, x=4, weights=3, staging=32),
+    _narrow(160, x=4, weights=2, staging=16),
+    _narrow(192, x=3, weights=3, staging=16),
+)
+
+
+def _few_rows(layer: Layer, rows: int) -> tuple[float, FewRows]:
+    height = 8 if rows <= 8 else 16
+    programs, spans = cdiv(layer.columns, 128) * 4 * cdiv(rows, height), cdiv(layer.depth, SPAN.value)
+    each = cdiv(programs, layer.multiprocessors)
+    if height == 8 and each > 4:  # with fewer registers, seven programs run at once
+        choice = FewRows(height, 4, runs=1, resident_warps=28)
+    else:
+        choice = FewRows(height, next((n for n in (16, 8) if each * n <= 16 and n < 2 * spans), 4))
+    span_time = 0.18 if height == 8 else 0.215 if layer.is_packed else 0.26
+    return 6.8 + max(layer.read_time, each * spans * span_time), choice
+
+
+def _stage_time(whole: Tiles) -> float:
+    """Decoding and the tensor cores overlap only in part, since both read registers. A narrow tile can wait for L2."""
+    rows = whole.tile.rows
+    decoding = max(0.5 + 0.0068 * rows, 0.85 / whole.programs) if whole.is_arranged else max(0.7 + 0.0064 * rows, 0.92)
+    return whole.programs * max(decoding, rows * (0.0099 if whole.tile.columns == 128 else 0.014))
+
+
+def _in_tiles(layer: Layer, rows: int, whole: Tiles) -> Iterator[tuple[float, Tiles]]:
+    """With whole tiles, and with each split of a last wave that would leave half of the programs idle."""
+    tile, programs = whole.tile, layer.multiprocessors * whole.programs
+    row_tiles, stages = cdiv(rows, tile.rows), cdiv(layer.depth, tile.depth)
+    tiles, stage_time = row_tiles * cdiv(layer.columns, tile.columns), _stage_time(whole)
+    start = (7.0 if tile.columns == 128 else 6.4) + min(layer.read_time / 3, 1)
+    if whole.is_arranged:
+        start += 1.5 + 4 * rows * layer.depth / _BYTES_IN_A_MICROSECOND
+
+    def time_of(jobs: int, stages: int) -> float:
+        return cdiv(jobs, programs) * (stages * stage_time + 0.0065 * tile.rows)
+
+    yield start + max(layer.read_time, time_of(tiles, stages)), whole
+    rest = tiles % programs
+    if tile.columns == 128 and rest:
+        for each in {cdiv(stages, splits) for splits in range(2, min(programs // rest, stages, _MOST_SPLITS) + 1)}:
+            splits = cdiv(stages, each)
+            products = max(layer.read_time, time_of(tiles - rest, stages) + time_of(rest * splits, each))
+            adding = 1.8 + 0.33e-6 * rest * splits * rows / row_tiles * 512
+            yield start + products + adding, whole._replace(splits=splits, whole_tiles=tiles - rest)
+
+
+def _estimates(layer: Layer, rows: int) -> dict[Choice, float]:
+    wholes = [Tiles(tile, True, 2) for tile in SHORT_TILES if rows <= tile.rows]
+    wholes += [Tiles(tile, True, 1) for tile in TILES if layer.must_arrange or tile.rows <= 160]
+    wholes += [Tiles(tile, False, 1) for tile in TILES if not layer.must_arrange]
+    times: dict[Choice, float] = {choice: time for whole in wholes for time, choice in _in_tiles(layer, rows, whole)}
+    if layer.is_direct and rows <= 64:
+        time, choice = _few_rows(layer, rows)
+        times[choice] = time
+    return times
+
+
+def _binary(choice: Choice) -> Binary:
+    return (choice.tile, choice.is_arranged) if isinstance(choice, Tiles) else None
+
+
+def _kept_binaries(tables: dict[int, dict[Choice, float]]) -> set[Binary]:
+    """Those that are best for some rows, less whichever are missed least, until few enough are left."""
+    best: dict[int, dict[Binary, float]] = {rows: {} for rows in tables}
+    for rows, times in tables.items():
+        for choice, time in times.items():
+            best[rows][_binary(choice)] = min(time, best[rows].get(_binary(choice), time))
+    kept = dict.fromkeys(min(times, key=times.__getitem__) for times in best.values())
+
+    def loss(dropped: Binary) -> float:
+        losses = []
+        for rows, times in best.items():
+            left = min(time for binary, time in times.items() if binary in kept and binary != dropped)
+            # Batches are most often a power of two. With few rows, any tile is far ahead of 16-bit weights.
+            losses.append((left / min(times.values()) - 1) * (8 if rows & rows - 1 == 0 else 3 if rows > 160 else 1))
+        return max(losses)
+
+    while len(tiles := [binary for binary in kept if binary is not None]) > _MOST_BINARIES:
+        del kept[min(tiles, key=loss)]
+    return set(kept)
+
+
+@functools.lru_cache(1024)
+def _choices_up_to(layer: Layer, most: int) -> list[tuple[int, Choice]]:
+    """Each choice with the most rows that it takes, from the last down."""
+    edges = _FIRST_EDGES if most == _FIRST_EDGES[0] else range(most, most // 2, -max(32, most // 32))
+    tables = {rows: _estimates(layer, rows) for rows in edges}
+    kept = _kept_binaries(tables)
+    choices: list[tuple[int, Choice]] = []
+    for rows, times in tables.items():
+        best = min((choice for choice in times if _binary(choice) in kept), key=times.__getitem__)
+        least_gain = _LEAST_GAIN if isinstance(best, Tiles) else 1
+        if not choices or times.get(choices[-1][1], math.inf) > least_gain * times[best]:
+            choices.append((rows, best))
+    return choices
+
+
+def pays_to_exchange(columns: int, rows: int, multiprocessors: int) -> bool:
+    """Whether to decode the weights beforehand and the activations in the loop, where both are NVFP4.
+
+    That takes the usual tile with no splits, so there must be many waves, and little padding.
+    """
+    tiles = cdiv(columns, USUAL_TILE.rows)
+    if tiles * USUAL_TILE.rows > _LEAST_GAIN * columns:
+        return False
+    return rows > max(2 * columns, _LEAST_EXCHANGED_WAVES * multiprocessors * USUAL_TILE.columns // tiles)
+
+
+def choose(layer: Layer, rows: int) -> Choice:
+    """`rows` is only compared with constants, so that one plan serves all the rows that make the same choice."""
+    if rows > _MOST_ESTIMATED_ROWS:
+        return Tiles(USUAL_TILE, layer.must_arrange, 1)
+    most = _FIRST_EDGES[0]
+    while rows > most:
+        most *= 2
+    return next(choice for edge, choice in reversed(_choices_up_to(layer, most)) if rows <= edge)

@@ -1,0 +1,116 @@
+"""From a tile's [128, rows] sums to their transposed place in the result, in strips through shared memory."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language import constexpr, shared_memory_descriptor
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor
+
+from ..._runtime import address
+from ..._runtime.gluon import sync_warps
+from ..results import Target, load_terms
+from .fragments import LINES, THREADS
+from .jobs import Job
+from .products import as_matrix
+from .widen import MISSING_FACTOR
+
+_start_bulk_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
+
+class Output(NamedTuple):
+    target: Target
+    rows: Any
+    columns: Any
+
+
+@gluon.constexpr_function
+def _stored_layout(columns: int, bits: int) -> gl.BlockedLayout:
+    across = columns * bits // 128
+    return gl.BlockedLayout([1, 128 // bits], [32 // across, across], [8, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def strip_rows(rows: int, bits: int) -> int:
+    """A strip has up to 16 KiB, or half of that beside the tallest tiles' stages."""
+    return min(rows & -rows, (1024 if rows <= 256 else 512) // bits)
+
+
+@gluon.jit
+def terms_of(job: Job, output: Output, TILE: constexpr) -> gl.tuple:
+    """Each column's factor and bias. Loaded before the products, they cost no wait after them."""
+    if TILE.columns == LINES:
+        column = gl.arange(0, LINES, gl.SliceLayout(1, THREADS))[:, None]
+    else:
+        column = gl.arange(0, TILE.columns, gl.SliceLayout(0, _stored_layout(TILE.columns, 32)))[None, :]
+    return load_terms(output.target, job.column + column, output.columns, MISSING_FACTOR)
+
+
+@gluon.jit
+def _stage(sums: gl.tuple, terms: gl.tuple, slot: shared_memory_descriptor, NUMBER: constexpr) -> None:
+    """One strip, with its factor and bias if those are given."""
+    IS_TRANSPOSED: constexpr = slot.shape[0] == LINES
+    COUNT: constexpr = slot.shape[1 if IS_TRANSPOSED else 0] // 4
+    strip = ()
+    for i in gl.static_range(NUMBER * COUNT, (NUMBER + 1) * COUNT):
+        strip += (sums[i] if terms is None else sums[i] * terms[0] + terms[1],)
+    (slot if IS_TRANSPOSED else slot.permute((1, 0))).store(as_matrix(strip).to(slot.dtype))
+
+
+@gluon.jit
+def store_by_threads(
+    sums: gl.tuple, terms: gl.tuple, job: Job, output: Output, staging: shared_memory_descriptor, TILE: constexpr
+) -> None:
+    STRIP: constexpr = staging.shape[1]
+    STORED: constexpr = _stored_layout(TILE.columns, staging.dtype.primitive_bitwidth)
+    column = job.column + gl.arange(0, TILE.columns, gl.SliceLayout(0, STORED))[None, :]
+    for i in gl.static_range(TILE.rows // STRIP):
+        slot = staging.index(i % staging.shape[0])
+        if TILE.columns == LINES:
+            _stage(sums, terms, slot, i)
+            values = slot.load(STORED)
+        else:
+            _stage(sums, None, slot, i)
+            values = (slot.slice(0, 64, 1).load(STORED) + slot.slice(64, 64, 1).load(STORED)) * terms[0] + terms[1]
+        row = job.row + i * STRIP + gl.arange(0, STRIP, gl.SliceLayout(1, STORED))[:, None]
+        gl.store(address(output.target.out, (row,)) + column, values, (column < output.columns) & (row < output.rows))
+
+
+@gluon.jit
+def store_by_tma(
+    sums: gl.tuple, terms: gl.tuple, job: Job, strips: tensor_descriptor, staging: shared_memory_descriptor
+) -> None:
+    """In rounds that fill the slots. The next tile's products run while the last round leaves."""
+    SLOTS: constexpr = staging.shape[0]
+    IS_TRANSPOSED: constexpr = staging.shape[1] == LINES
+    STRIP: constexpr = staging.shape[2 if IS_TRANSPOSED else 1]
+    COUNT: constexpr = 4 * len(sums) // STRIP
+    for first in gl.static_range(0, COUNT, SLOTS):
+        tma.store_wait(0 if first == 0 else SLOTS - min(SLOTS, COUNT - first))
+        sync_warps()
+        for i in gl.static_range(first, min(first + SLOTS, COUNT)):
+            _stage(sums, terms, staging.index(i - first), i)
+        fence_async_shared()
+        sync_warps()
+        for i in gl.static_range(first, min(first + SLOTS, COUNT)):
+            row = job.row + i * STRIP
+            _start_bulk_store(
+                strips, [job.column, row] if IS_TRANSPOSED else [row, job.column], staging.index(i - first)
+            )
+
+
+@gluon.jit
+def new_staging(output: Output, strips: tensor_descriptor, TILE: constexpr) -> shared_memory_descriptor:
+    """Slots of [rows, 128], or as `strips` has them, which may be for the transposed result."""
+    DTYPE: constexpr = output.target.out.data.dtype.element_ty if TILE.columns == LINES else gl.float32
+    BITS: constexpr = DTYPE.primitive_bitwidth
+    SHAPE: constexpr = [strip_rows(TILE.rows, BITS), LINES] if strips is None else strips.block_type.shape
+    SLOTS: constexpr = TILE.staging * 1024 // (SHAPE[0] * SHAPE[1] * BITS // 8)
+    return gl.allocate_shared_memory(DTYPE, [SLOTS, SHAPE[0], SHAPE[1]], gl.NVMMASharedLayout(128, BITS, 2))
+
+
+@gluon.jit
+def finish_storing() -> None:
+    """Shared memory must outlive the stores that read it."""
+    tma.store_wait(0)

@@ -1,0 +1,47 @@
+"""Each tile of the Hopper path, whichever shapes would choose it."""
+
+from importlib import import_module
+
+import pytest
+import torch
+
+from dropin.paths import available_paths, taking
+from dropin.problem import judge, poisoned_allocations
+from dropin.suites.nvfp4.cases import Linear, Product
+
+pytestmark = pytest.mark.gpu
+
+F16, F32 = torch.float16, torch.float32
+WIDE, NARROW, SHORT = range(32, 321, 32), (16, *range(32, 193, 32)), (16, 32, 64)
+
+# Each has part of a tile on every side. TMA loads only every other row of depth 1,104, and cannot store 1,001 columns.
+FORMS = {
+    "plain": lambda rows: Linear(rows, 1000, 1120, alpha="each", scales="any"),
+    "arranged": lambda rows: Product(rows, 1000, 1120),
+    "unaligned": lambda rows: Linear(rows, 1001, 1104, F16, bias=F32),
+    "fp32": lambda rows: Linear(rows // 3, 1000, 544, F32),
+}
+TILES = [
+    *((rows, 128, 1, form) for rows in WIDE for form in ("plain", "arranged" if rows % 64 else "unaligned")),
+    *((rows, 64, 1, form) for rows in NARROW for form in ("plain", "arranged" if rows % 64 else "unaligned")),
+    *((rows, 128, 2, "arranged") for rows in SHORT),
+    *((224, 128, 1, "fp32"), (320, 128, 1, "fp32"), (32, 128, 2, "fp32"), (16, 128, 2, "unaligned")),
+]
+
+
+@pytest.mark.parametrize(("rows", "columns", "programs", "form"), TILES)
+def test_tile(nvfp4, draw, device, monkeypatch, fresh_plans, rows, columns, programs, form):
+    """Three programs take several jobs each. Of a wide tile's 24, the last five are split."""
+    if "hopper" not in available_paths(device):
+        pytest.skip("needs Hopper")
+    choice, plan = (import_module(f".product.hopper.{name}", nvfp4.__name__) for name in ("choice", "plan"))
+    [tile] = [tile for tile in (choice.TILES, choice.SHORT_TILES)[programs - 1] if tile[:2] == (rows, columns)]
+    splits = (3, 19) if columns == 128 else ()
+    chosen = choice.Tiles(tile, form == "arranged" or programs == 2, programs, *splits)
+    monkeypatch.setattr(plan, "choose", lambda *_: chosen)
+    described = nvfp4._runtime.device.describe_device(torch.device(device, 0))
+    monkeypatch.setattr(nvfp4._runtime.device, "describe_device", lambda _: described._replace(multiprocessors=3))
+    problem = draw(FORMS[form](3 * rows - 5))
+    with taking("hopper"), poisoned_allocations():
+        results = problem.call(nvfp4)
+    judge(nvfp4, problem, results)
