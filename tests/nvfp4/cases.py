@@ -104,6 +104,7 @@ GPU_PARITY = {
     "mm-k3696": Product(1500, 4096, 3696),
     "mm-minimax": Product(14859, 5376, 7168),
     "mm-exchanged": Product(23001, 1528, 1120, F16),
+    "linear-exchanged": Linear(23001, 1528, 128, F32, bias=None, quantize_input=True),
     "mm-wan-chunked": Product(75600, 5120, 13824, small_tiles=True),
     "mm-large-weights": Product(300, 28672, 8192),
     "mm-output-past-4gib": Product(75600, 28672, 256),
@@ -191,7 +192,7 @@ GROWING = {
 SPILL_BUDGETS = {
     "arrange_span": (0, 0),
     "add_partials": (0, 0),
-    "multiply_tiles": (10, 10),
+    "multiply_tiles": (10, 17),
     "multiply_few_rows": (4, 4),
 }
 

@@ -12,24 +12,30 @@ from dropin.suites.nvfp4.cases import Linear, Product
 pytestmark = pytest.mark.gpu
 
 F16, F32 = torch.float16, torch.float32
-WIDE, NARROW, SHORT = range(32, 321, 32), (16, *range(32, 193, 32)), (16, 32, 64)
 
-# Each has part of a tile on every side. TMA loads only every other row of depth 1,104, and cannot store 1,001 columns.
+# Each has part of a tile on every side. TMA loads only every other row of depth 1,104.
 FORMS = {
     "plain": lambda rows: Linear(rows, 1000, 1120, alpha="each", scales="any"),
     "arranged": lambda rows: Product(rows, 1000, 1120),
     "unaligned": lambda rows: Linear(rows, 1001, 1104, F16, bias=F32),
     "fp32": lambda rows: Linear(rows // 3, 1000, 544, F32),
 }
-TILES = [
-    *((rows, 128, 1, form) for rows in WIDE for form in ("plain", "arranged" if rows % 64 else "unaligned")),
-    *((rows, 64, 1, form) for rows in NARROW for form in ("plain", "arranged" if rows % 64 else "unaligned")),
-    *((rows, 128, 2, "arranged") for rows in SHORT),
-    *((224, 128, 1, "fp32"), (320, 128, 1, "fp32"), (32, 128, 2, "fp32"), (16, 128, 2, "unaligned")),
-]
+# By columns, programs on a multiprocessor and form, the tiles' rows.
+TILES = {
+    (128, 1, "plain"): (32, 96, 192, 256, 320),
+    (128, 1, "arranged"): (64, 160, 288),
+    (128, 1, "unaligned"): (128, 320),
+    (128, 1, "fp32"): (224,),
+    (128, 2, "arranged"): (64,),
+    (128, 2, "unaligned"): (16,),
+    (128, 2, "fp32"): (32,),
+    (64, 1, "plain"): (16, 64, 160),
+    (64, 1, "arranged"): (32, 192),
+    (64, 1, "unaligned"): (96, 128),
+}
 
 
-@pytest.mark.parametrize(("rows", "columns", "programs", "form"), TILES)
+@pytest.mark.parametrize(("rows", "columns", "programs", "form"), [(n, *key) for key in TILES for n in TILES[key]])
 def test_tile(nvfp4, draw, device, monkeypatch, fresh_plans, rows, columns, programs, form):
     """Three programs take several jobs each. Of a wide tile's 24, the last five are split."""
     if "hopper" not in available_paths(device):

@@ -44,3 +44,13 @@ def test_a_layer_needs_few_binaries_and_reads_only_what_it_can(choice):
 
 def test_one_more_row_does_not_cost_another_tile(choice):
     assert choice.choose(choice.Layer(13824, 5120, False, True, 132), 257).tile.rows > 256
+
+
+def test_tiles_fit_shared_memory_in_a_known_order(choice):
+    """PTX finds the codes and the activations by their sizes, so no other buffer may have the same."""
+    for programs, tiles in enumerate((choice.TILES, choice.SHORT_TILES), 1):
+        for tile in tiles:
+            parts = 128 // tile.columns
+            codes, x = 16 * tile.weight_stages, tile.x_stages * tile.steps * parts * tile.rows // 8
+            kibibytes = codes, x, 2 * parts * tile.weight_stages, tile.staging
+            assert len(set(kibibytes)) == 4 and programs * (sum(kibibytes) + 2) <= 228, tile

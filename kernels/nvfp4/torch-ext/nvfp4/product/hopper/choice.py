@@ -16,8 +16,10 @@ _BYTES_IN_A_MICROSECOND = 3.6e6
 # Another choice means another plan, and often another binary, so it must gain this much.
 _LEAST_GAIN = 1.03
 _MOST_SPLITS = 16
+# A long product runs at the card's limit of power, where each further decoding of the weights costs time.
+_MOST_WAVES_OF_SHORT_TILES = 4
 _LEAST_EXCHANGED_WAVES = 8
-# Choices are made for these rows, then for 16 sizes in each octave. Each such range may need so many kinds of tile.
+# Choices are made for these rows, then for up to 64 sizes in each octave. Each range may need so many kinds of tile.
 _FIRST_EDGES = (*range(512, 0, -32), 16, 8)
 _MOST_BINARIES = 8
 _MOST_ESTIMATED_ROWS = 1 << 16
@@ -81,10 +83,10 @@ TILES = (
     _wide(96, steps=2, x=5, weights=3, staging=16),
     _wide(128, steps=2, x=4, weights=3, staging=32),
     _wide(160, x=6, weights=3, staging=16),
-    _wide(192, x=5, weights=2, staging=48),
-    _wide(224, x=5, weights=3, staging=32),
+    _wide(192, x=5, weights=3, staging=32),
+    _wide(224, x=5, weights=3, staging=16),
     USUAL_TILE,
-    _wide(288, x=4, weights=2, staging=40),
+    _wide(288, x=4, weights=3, staging=16),
     _wide(320, x=4, weights=2, staging=24),
     _narrow(16, steps=4, x=3, weights=4, staging=8),
     _narrow(32, steps=4, x=3, weights=3, staging=16),
@@ -120,6 +122,8 @@ def _in_tiles(layer: Layer, rows: int, whole: Tiles) -> Iterator[tuple[float, Ti
     tile, programs = whole.tile, layer.multiprocessors * whole.programs
     row_tiles, stages = cdiv(rows, tile.rows), cdiv(layer.depth, tile.depth)
     tiles, stage_time = row_tiles * cdiv(layer.columns, tile.columns), _stage_time(whole)
+    if tiles > _MOST_WAVES_OF_SHORT_TILES * programs and tile.rows < 192 and tile.rows < rows:
+        return
     start = (7.0 if tile.columns == 128 else 6.4) + min(layer.read_time / 3, 1)
     if whole.is_arranged:
         start += 1.5 + 4 * rows * layer.depth / _BYTES_IN_A_MICROSECOND
@@ -176,7 +180,7 @@ def _kept_binaries(tables: dict[int, dict[Choice, float]]) -> set[Binary]:
 @functools.lru_cache(1024)
 def _choices_up_to(layer: Layer, most: int) -> list[tuple[int, Choice]]:
     """Each choice with the most rows that it takes, from the last down."""
-    edges = _FIRST_EDGES if most == _FIRST_EDGES[0] else range(most, most // 2, -max(32, most // 32))
+    edges = _FIRST_EDGES if most == _FIRST_EDGES[0] else range(most, most // 2, -max(32, most // 128))
     tables = {rows: _estimates(layer, rows) for rows in edges}
     kept = _kept_binaries(tables)
     choices: list[tuple[int, Choice]] = []

@@ -10,22 +10,16 @@ from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descript
 
 from ..._runtime.ptx import run
 
-
-@gluon.constexpr_function
-def _load_ptx(warps: int) -> str:
-    """One thread of the role's warps loads."""
-    first = f"mov.u32 thread, %tid.x; and.b32 thread, thread, {32 * warps - 1}; setp.eq.u32 leads, thread, 0;"
-    return f"""{{
-        .reg .b64 map, policy, usual;
-        .reg .b32 thread;
-        .reg .pred leads, once;
-        mov.b64 map, multiply_tiles_param_0; cvta.param.u64 map, map;
-        createpolicy.fractional.L2::evict_first.b64 policy; createpolicy.fractional.L2::evict_normal.b64 usual;
-        setp.ne.b32 once, $5, 0; selp.b64 policy, policy, usual, once;
-        {"elect.sync _|leads, -1;" if warps == 1 else first}
-        @leads cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint
-            [$1], [map, {{$3, $2}}], [$4], policy;
-    }}"""
+_LOAD_CODES = constexpr("""{
+    .reg .b64 map, policy, usual;
+    .reg .pred leads, once;
+    mov.b64 map, multiply_tiles_param_0; cvta.param.u64 map, map;
+    createpolicy.fractional.L2::evict_first.b64 policy; createpolicy.fractional.L2::evict_normal.b64 usual;
+    setp.ne.b32 once, $5, 0; selp.b64 policy, policy, usual, once;
+    elect.sync _|leads, -1;
+    @leads cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint
+        [$1], [map, {$3, $2}], [$4], policy;
+}""")
 
 
 @gluon.constexpr_function
@@ -39,13 +33,11 @@ def _prefetch_ptx(count: int) -> str:
 
 
 @gluon.jit
-def prefetch_descriptors(strips: tensor_descriptor) -> None:
-    run(_prefetch_ptx(3 if strips is None else 4), "=r", ())
+def prefetch_descriptors(transposed: tensor_descriptor) -> None:
+    run(_prefetch_ptx(3 if transposed is None else 4), "=r", ())
 
 
 @gluon.jit
-def start_loading_codes(
-    place: tensor, row: tensor, word: tensor, barrier: tensor, is_read_once: tensor, WARPS: constexpr
-) -> None:
+def start_loading_codes(place: tensor, row: tensor, word: tensor, barrier: tensor, is_read_once: tensor) -> None:
     """Weights that are read once should push nothing out of L2, least of all lines that must be written back."""
-    run(_load_ptx(WARPS), "=r,r,r,r,r,r", (place, row, word, barrier, is_read_once.to(gl.int32)))
+    run(_LOAD_CODES, "=r,r,r,r,r,r", (place, row, word, barrier, is_read_once.to(gl.int32)))

@@ -1,4 +1,4 @@
-"""From a tile's [128, rows] sums to their transposed place in the result, in strips through shared memory."""
+"""From a tile's [128, rows] sums to their place in the result, in strips through shared memory."""
 
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descript
 
 from ..._runtime import address
 from ..._runtime.gluon import sync_warps
+from ..._runtime.ptx import opaque
 from ..results import Target, load_terms
 from .fragments import LINES, THREADS
 from .jobs import Job
@@ -32,7 +33,7 @@ def _stored_layout(columns: int, bits: int) -> gl.BlockedLayout:
 
 
 @gluon.constexpr_function
-def strip_rows(rows: int, bits: int) -> int:
+def _strip_rows(rows: int, bits: int) -> int:
     """A strip has up to 16 KiB, or half of that beside the tallest tiles' stages."""
     return min(rows & -rows, (1024 if rows <= 256 else 512) // bits)
 
@@ -59,12 +60,16 @@ def _stage(sums: gl.tuple, terms: gl.tuple, slot: shared_memory_descriptor, NUMB
 
 
 @gluon.jit
-def store_by_threads(
+def store(
     sums: gl.tuple, terms: gl.tuple, job: Job, output: Output, staging: shared_memory_descriptor, TILE: constexpr
 ) -> None:
     STRIP: constexpr = staging.shape[1]
     STORED: constexpr = _stored_layout(TILE.columns, staging.dtype.primitive_bitwidth)
     column = job.column + gl.arange(0, TILE.columns, gl.SliceLayout(0, STORED))[None, :]
+    # Opaque, or each strip's rows would be computed before the products, and spilled.
+    row = opaque(job.row + gl.arange(0, STRIP, gl.SliceLayout(1, STORED)))[:, None]
+    out = output.target.out
+    pointers = address(out, (row,)) + column
     for i in gl.static_range(TILE.rows // STRIP):
         slot = staging.index(i % staging.shape[0])
         if TILE.columns == LINES:
@@ -73,18 +78,17 @@ def store_by_threads(
         else:
             _stage(sums, None, slot, i)
             values = (slot.slice(0, 64, 1).load(STORED) + slot.slice(64, 64, 1).load(STORED)) * terms[0] + terms[1]
-        row = job.row + i * STRIP + gl.arange(0, STRIP, gl.SliceLayout(1, STORED))[:, None]
-        gl.store(address(output.target.out, (row,)) + column, values, (column < output.columns) & (row < output.rows))
+        gl.store(pointers, values, (column < output.columns) & (row < output.rows - i * STRIP))
+        pointers += STRIP * gl.to_tensor(out.strides[0]).to(gl.int64)
 
 
 @gluon.jit
-def store_by_tma(
-    sums: gl.tuple, terms: gl.tuple, job: Job, strips: tensor_descriptor, staging: shared_memory_descriptor
+def store_transposed(
+    sums: gl.tuple, terms: gl.tuple, job: Job, transposed: tensor_descriptor, staging: shared_memory_descriptor
 ) -> None:
-    """In rounds that fill the slots. The next tile's products run while the last round leaves."""
+    """By TMA, in rounds that fill the slots. The next tile's products run while the last round leaves."""
     SLOTS: constexpr = staging.shape[0]
-    IS_TRANSPOSED: constexpr = staging.shape[1] == LINES
-    STRIP: constexpr = staging.shape[2 if IS_TRANSPOSED else 1]
+    STRIP: constexpr = staging.shape[2]
     COUNT: constexpr = 4 * len(sums) // STRIP
     for first in gl.static_range(0, COUNT, SLOTS):
         tma.store_wait(0 if first == 0 else SLOTS - min(SLOTS, COUNT - first))
@@ -94,18 +98,15 @@ def store_by_tma(
         fence_async_shared()
         sync_warps()
         for i in gl.static_range(first, min(first + SLOTS, COUNT)):
-            row = job.row + i * STRIP
-            _start_bulk_store(
-                strips, [job.column, row] if IS_TRANSPOSED else [row, job.column], staging.index(i - first)
-            )
+            _start_bulk_store(transposed, [job.column, job.row + i * STRIP], staging.index(i - first))
 
 
 @gluon.jit
-def new_staging(output: Output, strips: tensor_descriptor, TILE: constexpr) -> shared_memory_descriptor:
-    """Slots of [rows, 128], or as `strips` has them, which may be for the transposed result."""
+def new_staging(output: Output, transposed: tensor_descriptor, TILE: constexpr) -> shared_memory_descriptor:
+    """Slots for strips of [rows, 128], or for TMA's boxes."""
     DTYPE: constexpr = output.target.out.data.dtype.element_ty if TILE.columns == LINES else gl.float32
     BITS: constexpr = DTYPE.primitive_bitwidth
-    SHAPE: constexpr = [strip_rows(TILE.rows, BITS), LINES] if strips is None else strips.block_type.shape
+    SHAPE: constexpr = [_strip_rows(TILE.rows, BITS), LINES] if transposed is None else transposed.block_type.shape
     SLOTS: constexpr = TILE.staging * 1024 // (SHAPE[0] * SHAPE[1] * BITS // 8)
     return gl.allocate_shared_memory(DTYPE, [SLOTS, SHAPE[0], SHAPE[1]], gl.NVMMASharedLayout(128, BITS, 2))
 

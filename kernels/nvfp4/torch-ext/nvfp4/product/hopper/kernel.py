@@ -10,10 +10,11 @@ from triton.experimental.gluon.language import constexpr, tensor
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor
 
 from .descriptors import prefetch_descriptors
-from .epilogue import Output, finish_storing, new_staging, store_by_threads, store_by_tma, terms_of
+from .epilogue import Output, finish_storing, new_staging, store, store_transposed, terms_of
 from .fragments import LINES, Span, open_span, take_step
 from .jobs import Job, Work, job_of
-from .loaders import OddRows, load_activations, load_weights
+from .loaders import load_activations, load_weights
+from .odd_rows import OddRows, copy_odd_rows
 from .products import await_earlier_steps, await_sums, new_sums, start_step
 from .protocol import (
     ACTIVATIONS,
@@ -88,7 +89,7 @@ def _multiply(
     work: Work,
     stages: Stages,
     output: Output,
-    strips: tensor_descriptor,
+    transposed: tensor_descriptor,
     partials: tensor,
     TILE: constexpr,
     FORM: constexpr,
@@ -100,11 +101,11 @@ def _multiply(
         sums, weight_item, x_item = _sums_of_job(stages, job, weight_item, x_item, TILE, FORM)
         if TILE.columns == LINES and job.partial >= 0:
             store_partial(sums, job, partials, output.rows)
-        elif strips is None:
-            store_by_threads(sums, terms, job, output, stages.staging, TILE)
+        elif transposed is None:
+            store(sums, terms, job, output, stages.staging, TILE)
         else:
-            store_by_tma(sums, terms, job, strips, stages.staging)
-    if strips is not None:
+            store_transposed(sums, terms, job, transposed, stages.staging)
+    if transposed is not None:
         finish_storing()
 
 
@@ -113,7 +114,7 @@ def multiply_tiles(
     codes: tensor_descriptor,
     scales: tensor_descriptor,
     x: tensor_descriptor,
-    strips: tensor_descriptor,
+    transposed: tensor_descriptor,
     odd_rows: OddRows,
     output: Output,
     partials: tensor,
@@ -121,15 +122,27 @@ def multiply_tiles(
     TILE: constexpr,
     FORM: constexpr,
 ) -> None:
-    """`strips` describes the output, or is None if threads are to store it."""
-    prefetch_descriptors(strips)
-    stages = new_stages(x, scales, new_staging(output, strips, TILE), TILE, odd_rows is not None)
-    gl.warp_specialize(
-        [
-            (_multiply, (work, stages, output, strips, partials, TILE, FORM)),
-            (load_weights, (work, odd_rows, scales, stages, TILE)),
-            (load_activations, (work, x, stages, TILE)),
-        ],
-        [COPYING_WARPS if odd_rows is not None else 1, 1],
-        [32 if odd_rows is not None else 24, 24],
-    )
+    """Given `transposed`, TMA stores the result's transpose there instead."""
+    prefetch_descriptors(transposed)
+    stages = new_stages(x, scales, new_staging(output, transposed, TILE), TILE, FORM.is_parted)
+    if odd_rows is None:
+        gl.warp_specialize(
+            [
+                (_multiply, (work, stages, output, transposed, partials, TILE, FORM)),
+                (load_weights, (work, scales, stages, TILE, FORM)),
+                (load_activations, (work, x, stages, TILE)),
+            ],
+            [1, 1],
+            [24, 24],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_multiply, (work, stages, output, transposed, partials, TILE, FORM)),
+                (load_weights, (work, scales, stages, TILE, FORM)),
+                (load_activations, (work, x, stages, TILE)),
+                (copy_odd_rows, (work, odd_rows, stages, TILE)),
+            ],
+            [1, 1, COPYING_WARPS],
+            [32, 32, 32],
+        )

@@ -24,18 +24,17 @@ from ..results import Target
 from ..schedule import count_row_tiles
 from . import activations, few_rows
 from .choice import USUAL_TILE, FewRows, Layer, Tiles, choose, pays_to_exchange
-from .epilogue import Output, strip_rows
+from .epilogue import Output
 from .fragments import LINES, Form
 from .jobs import Tile, Work
 from .kernel import multiply_tiles
-from .loaders import OddRows
+from .odd_rows import OddRows
 from .products import BAND_ROWS
 from .protocol import MULTIPLYING_WARPS
 from .splits import add_partials
 from .widen import SPAN, STEP
 
-_LEAST_ROWS_STORED_BY_TMA = 192
-_MOST_ROWS_READING_AHEAD = 288
+_MOST_ROWS_READING_AHEAD = 256
 
 
 def declines(call: Product, device: Device) -> str | None:
@@ -165,18 +164,8 @@ def _scale_tiles(weights: Matrix, tile: Tile) -> Descriptor:
     return Descriptor(tiles.view(torch.int32), [1, tile.depth // STEP.value, 128], gl.NVMMASharedLayout(0, 32, 3))
 
 
-def _strips(out: Operand, tile: Tile, is_transposed: bool) -> Descriptor | None:
-    """TMA's stores overlap the next tile's products, but add to the time of a short tile that has no next."""
-    rows = strip_rows(tile.rows, 8 * out.element_size())
-    if is_transposed:
-        return _swizzled(out.mT, [tile.columns, rows])
-    if tile.rows < _LEAST_ROWS_STORED_BY_TMA or tile.columns < LINES.value or not _suits_tma(out):
-        return None
-    return _swizzled(out, [rows, tile.columns])
-
-
 def _launch_tiles(plan: Plan, call: Product, choice: Tiles, is_transposed: bool = False) -> None:
-    tile, work = choice.tile, _work(call, choice)
+    tile, work, out = choice.tile, _work(call, choice), call.results.out
     x = _arranged(plan, call) if choice.is_arranged else call.x.data
     # Without splits any pointer will do, and the binary is the same.
     partials = call.weights.scales.view(torch.float32)
@@ -191,7 +180,7 @@ def _launch_tiles(plan: Plan, call: Product, choice: Tiles, is_transposed: bool 
         codes=_swizzled(by_tma, [tile.columns if odd_rows is None else tile.columns // 2, SPAN.value // 8]),
         scales=_scale_tiles(call.weights, tile),
         x=_swizzled(x, [min(tile.rows & -tile.rows, tile.columns // 2), STEP.value]),
-        strips=_strips(call.results.out, tile, is_transposed),
+        transposed=_swizzled(out.mT, [tile.columns, 128 // out.element_size()]) if is_transposed else None,
         odd_rows=odd_rows,
         output=_output(call),
         partials=partials,

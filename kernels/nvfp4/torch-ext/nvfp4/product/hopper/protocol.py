@@ -5,7 +5,7 @@ Here each multiplying warp waits and arrives by itself, in PTX: with Gluon's fun
 
 | Ring | An item | Claimed and filled by | Released by each multiplying warp |
 |---|---|---|---|
-| Weights | A span's codes and scales for each warpgroup | The weights' loader | Once they are in registers |
+| Weights | Each warpgroup's span of codes and scales | Their loader, and any copying warps | Once it has read them |
 | Activations | One or more steps' values | The activations' loader | Once its products have ended |
 
 | Launch | Lets the next one start | Waits for the one before to end |
@@ -31,7 +31,8 @@ from ..._runtime.ptx import run, uniform
 
 WEIGHTS, ACTIVATIONS = constexpr(0), constexpr(1)
 MULTIPLYING_WARPS = constexpr(8)
-COPYING_WARPS = constexpr(2)  # of the weights' loader, where TMA can load only the even rows
+COPYING_WARPS = constexpr(2)
+LINE_BYTES = constexpr(128)  # a span's codes
 
 _MOST_STAGES = MULTIPLYING_WARPS  # each of which starts one stage's barriers
 _FREE = constexpr(2 * _MOST_STAGES.value)  # the first such barrier, after both rings' *filled*
@@ -68,6 +69,11 @@ def _larger_bytes(buffer: gl.shared_memory_descriptor_type, stages: gl.tuple_typ
 @gluon.jit
 def address_in(stages: Stages, buffer: shared_memory_descriptor) -> tensor:
     return address_of(buffer, _larger_bytes(buffer.type, stages.type))  # type: ignore[attr-defined]
+
+
+@gluon.jit
+def address_of_line(stages: Stages, item: Item, LINE: constexpr) -> tensor:
+    return address_in(stages, stages.codes) + (item.stage * stages.codes.shape[1] + LINE) * LINE_BYTES
 
 
 @gluon.jit
@@ -124,9 +130,14 @@ def following(RING: constexpr, item: Item, TILE: constexpr) -> Item:
 
 
 @gluon.jit
+def await_free(stages: Stages, RING: constexpr, item: Item) -> None:
+    run(_WAIT, "=r,r,r", (_free_address(stages, RING, item), item.phase ^ 1))  # a new barrier has passed phase 1
+
+
+@gluon.jit
 def claim(stages: Stages, RING: constexpr, item: Item, BYTES: constexpr) -> shared_memory_descriptor:
     """Wait for the item's stage to be free. Return the barrier that TMA must signal."""
-    run(_WAIT, "=r,r,r", (_free_address(stages, RING, item), item.phase ^ 1))  # a new barrier has passed phase 1
+    await_free(stages, RING, item)
     filled = stages.barriers.index(RING * _MOST_STAGES + item.stage)
     mbarrier.expect(filled, BYTES)
     return filled
