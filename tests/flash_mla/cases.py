@@ -212,6 +212,9 @@ _VARLEN = {
     # Heads that share a tile, in a group that does not fill it, and in one that needs two.
     "varlen-packed-heads": Varlen([(n % 23, 9 * n) for n in range(70)], 14, 2, margin=2, lse_gradient=True),
     "varlen-packed-heads-g80": Varlen([(1, 300), (3, 2), (0, 5)], 80, 1, (64, 64)),
+    # Enough short items for two programs on a multiprocessor.
+    "varlen-crowded-d64": Varlen([(n * 7 % 300, n * 11 % 400) for n in range(40)], 12, 12, (64, 40), margin=1),
+    "varlen-crowded-packed": Varlen([*[(3, 9)] * 90, (300, 500), (0, 7), (7, 0)], 16, 8, (96, 128)),
     # Loops that are cut into parts, of which some are empty.
     "varlen-parts": Varlen([(3000, 3000), (5, 0), (200, 90), (1, 2500)], 3, 1, margin=3),
     "varlen-parts-few-queries": Varlen([(2, 9000), (9, 700), (1, 0)], 14, 2, causal=False),
@@ -386,7 +389,7 @@ def compiled_calls(kernel, path):
         cases = [Prefill(1, 64, d, topk, dtype=FP16 if d == 512 else BF16) for d, topk in sizes]
         cases += [Decode(1, 1, 64, d, Scope(topk), ragged(64) if d == 512 else None) for d, topk in sizes]
         cases += [Dense([999]), plain(1, 1, 64, 576, Scope(2048), ragged(64)), trained(1, 128, 576, 64), WIDE_VARLEN]
-        cases += [Varlen([(2, 2000)], 4, 1), Varlen([(2, 2)], dims=(72, 32))]
+        cases += [Varlen([(2, 2000)], 4, 1, (128, 96)), Varlen([(2, 2)] * 99, 8, 8, (64, 64), gradients=False)]
         cases += [*ROPE_APART, *(DenseFp8(Dense([999], s_q)) for s_q in (1, 2))]
         invariant = Dense([999], batch_invariant=True)
         cases += [invariant, DenseFp8(invariant), Decode(1, 1, 64, 576, Scope(2048), batch_invariant=True)]

@@ -20,8 +20,8 @@ def at_the_far_end(x, lead):
 
 @pytest.mark.parametrize(("side", "names"), [("qo", ("q", OUTPUT_GRADIENT)), ("kv", ("k", "v"))])
 def test_varlen(mla, path, side, names):
-    # Too many keys for shorter steps and too few for parts, so both calls round alike.
-    problem = make_problem("huge", Varlen([(70, 600)], 32, 32), mla, "cuda")
+    # Too long for shorter steps, and with too many tiles for parts, so both calls round alike.
+    problem = make_problem("huge", Varlen([(1100, 1100)], 32, 32), mla, "cuda")
     lead, arguments = 2**31 // (32 * 128), problem.arguments
     # The two are one tensor, to halve their memory.
     arguments[names[1]] = arguments[names[0]]

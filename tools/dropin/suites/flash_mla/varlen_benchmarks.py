@@ -69,7 +69,9 @@ def varlen(
     size = sum(x.nbytes for x in (q, k, v, grad)) * (3 if train else 1)
     # SDPA's diagonal starts at the first key, whereas ours ends at the last.
     is_a_batch = len(set(lengths)) == 1 and (queries == keys or not causal)
-    return Workload(problem, 2 * scores * heads * channels, size, _SDPA_PEERS if is_a_batch else [_VARLEN_FLASH])
+    peers = _SDPA_PEERS if is_a_batch else [_VARLEN_FLASH]
+    # torch's kernels may fault on tensors that are not aligned, which would end the whole run.
+    return Workload(problem, 2 * scores * heads * channels, size, peers if strides == "contiguous" else [])
 
 
 def _two_long(kernel: ModuleType, kv_heads: int, head_dim: int, train: bool) -> Workload:

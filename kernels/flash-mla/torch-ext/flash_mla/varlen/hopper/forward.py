@@ -31,7 +31,7 @@ from .protocol import (
 )
 from .results import Extent, rows_of, store_band
 from .roles import Task, run_roles
-from .schedule import Schedule
+from .schedule import Schedule, prefetch_offsets
 
 NO_BASE = constexpr(-(2.0**126))  # before any visible key; finite, so that hidden ones give exp2(-inf)
 
@@ -87,6 +87,7 @@ def _attend(rings: Rings, given: gl.tuple, item: Item, task: Task, VARIANT: cons
     STEP: constexpr = VARIANT.step
     DTYPE: constexpr = rings.own.tensors[0][0].dtype
     LEAD: constexpr = rings.others[1].tensors[0][0].shape[2]
+    PIPELINED: constexpr = VARIANT.registers > 128  # which holds two steps' scores
     keys, values = rings.others
     scale, out, lse, extent = given
     _, band, first, end, taken, steps = task
@@ -102,19 +103,25 @@ def _attend(rings: Rings, given: gl.tuple, item: Item, task: Task, VARIANT: cons
     weights, decay, base, sums = _weigh(products, base, sums, scale, last_seen, first_key, VARIANT.pack)
     operand = as_operand(weights, DTYPE, LEAD)
     for step in range(taken + 1, last + 1):
-        # The previous step's values are added during this step's softmax.
-        pending_products = start_dots(queries, acquire(keys, step)[0])
-        pending = start_sums(totals, operand, acquire(values, step - 1)[0])
-        products = warpgroup_mma_wait(1, deps=[pending_products])
+        if PIPELINED:
+            # The previous step's values are added during this step's softmax.
+            pending_products = start_dots(queries, acquire(keys, step)[0])
+            pending = start_sums(totals, operand, acquire(values, step - 1)[0])
+            products = warpgroup_mma_wait(1, deps=[pending_products])
+        else:
+            totals = finish_sums(start_sums(totals, operand, acquire(values, step - 1)[0]), operand)
+            release(values, step - 1)
+            products = warpgroup_mma_wait(0, deps=[start_dots(queries, acquire(keys, step)[0])])
         release(keys, step)
         if step == last:
             release(rings.own, band)
         first_key -= STEP
         weights, decay, base, sums = _weigh(products, base, sums, scale, last_seen, first_key, VARIANT.pack)
-        acquire(values, step - 1)  # only for its loop, without which ptxas would wait before the softmax
-        totals = _scaled(finish_sums(pending, operand), decay)
-        release(values, step - 1)
-        operand = as_operand(weights, DTYPE, LEAD)
+        if PIPELINED:
+            acquire(values, step - 1)  # only for its loop, without which ptxas would wait before the softmax
+            totals = finish_sums(pending, operand)
+            release(values, step - 1)
+        totals, operand = _scaled(totals, decay), as_operand(weights, DTYPE, LEAD)
     pending = start_sums(totals, operand, acquire(values, last)[0])
     acquire(values, last)  # likewise, before and after what is to run beside the sums
 
@@ -141,9 +148,11 @@ def attend_queries(
     extent: Extent,
     VARIANT: constexpr,
 ) -> None:
-    keys = new_tiles((k,), VARIANT.stages[0], VARIANT.readers)
-    values = new_tiles((v,), VARIANT.stages[1], VARIANT.readers)
+    prefetch_offsets(schedule)
+    keys = new_tiles((k,), VARIANT.stages[0])
+    values = new_tiles((v,), VARIANT.stages[1])
     rings = new_rings((q,), (keys, values), VARIANT)
-    gdc_wait()
+    if schedule.is_queued == 0:  # otherwise the launch before is `clear_counter`, which waited for all earlier ones
+        gdc_wait()
     gdc_launch_dependents()
     run_roles(rings, schedule, _load, ((q,), k, v), _attend, (scale, out, lse, extent), VARIANT)

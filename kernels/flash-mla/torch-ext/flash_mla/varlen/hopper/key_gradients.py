@@ -32,7 +32,7 @@ from .protocol import (
 )
 from .results import Extent, store_band
 from .roles import Task, run_roles
-from .schedule import Schedule
+from .schedule import Schedule, prefetch_offsets
 
 
 @gluon.jit
@@ -125,12 +125,13 @@ def differentiate_keys(
     extent: Extent,
     VARIANT: constexpr,
 ) -> None:
+    prefetch_offsets(schedule)
     gdc_launch_dependents()
     if VARIANT.wants_keys:
         own = (k, v)
     else:
         own = (k,)
-    steps = new_tiles((q, grad), VARIANT.stages[0], VARIANT.readers)
+    steps = new_tiles((q, grad), VARIANT.stages[0])
     rings = new_rings(own, (steps,), VARIANT)
     # Two rows for each stage of `steps`, under its barriers.
     stages = gl.allocate_shared_memory(gl.float32, [2 * VARIANT.stages[0], VARIANT.step], PLAIN)

@@ -28,8 +28,8 @@ from .protocol import ROWS, piece_layout
 from .query_gradient import differentiate_queries
 from .results import Extent
 from .schedule import MOST_ITEMS, Schedule, clear_counter
-from .sharing import Sharing, choose_pack, has_short_loops, share
-from .variants import Variant, piece_widths
+from .sharing import Sharing, share
+from .variants import Shape, Variant, piece_widths
 
 # Half of L2, each of whose two partitions keeps its own copy of what all multiprocessors read, less some for the rest.
 _CACHED_BYTES = 20 << 20
@@ -50,15 +50,16 @@ def declines(work: Forward | Backward, device: Device) -> str | None:
 def build(plan: Plan, work: Forward | Backward) -> None:
     q, k, v = map(_readable, work.call[:3])
     call = work.call._replace(q=q, k=k, v=v)
-    dims = int(q.shape[2]), int(v.shape[2])
     if isinstance(work, Forward):
-        _attend(plan, work._replace(call=call), variants.for_attention(*dims, choose_pack(call), has_short_loops(call)))
+        _attend(plan, work._replace(call=call), Shape.of(call))
     else:
-        _differentiate(plan, work._replace(call=call), dims)
+        _differentiate(plan, work._replace(call=call), Shape.of(call))
 
 
-def _attend(plan: Plan, work: Forward, variant: Variant) -> None:
-    sharing, counter = share(work.call, variant, plan.device), work.lse.view(torch.int32)
+def _attend(plan: Plan, work: Forward, shape: Shape) -> None:
+    variant = variants.for_attention(shape, plan.device)
+    sharing = share(shape, variant, plan.device)
+    counter = work.lse.view(torch.int32)  # a stand-in, which is never touched
     if sharing.is_queued:
         counter = plan.empty((1,), torch.int32)
         plan.launch(clear_counter, (1,), Options(warps=1), counter=counter)
@@ -67,17 +68,17 @@ def _attend(plan: Plan, work: Forward, variant: Variant) -> None:
     _merge(plan, out, work.out, lse, work.lse)
 
 
-def _differentiate(plan: Plan, work: Backward, dims: tuple[int, int]) -> None:
+def _differentiate(plan: Plan, work: Backward, shape: Shape) -> None:
     call, counters = work.call, plan.empty((COUNTERS.value,), torch.int32)
     given = {"grad": _readable(work.grad), "statistics": plan_statistics(plan, work, counters)}
 
-    variant = variants.for_query_gradient(*dims, choose_pack(call), has_short_loops(call))
-    sharing = share(call, variant, plan.device)
+    variant = variants.for_query_gradient(shape)
+    sharing = share(shape, variant, plan.device)
     dq = _in_parts(plan, work.dq, sharing)
     _launch(plan, differentiate_queries, call, variant, sharing, counters, **given, dq=dq.view(torch.uint8))
 
-    passes = variants.for_key_gradients(*dims)
-    sharing = share(call, passes[0], plan.device)
+    passes = variants.for_key_gradients(shape)
+    sharing = share(shape, passes[0], plan.device)
     dk, dv = (_in_parts(plan, x, sharing) for x in (work.dk, work.dv))
     for number, variant in enumerate(passes, 1):
         results = {"dk": dk.view(torch.uint8), "dv": dv.view(torch.uint8)}
@@ -104,9 +105,8 @@ def _launch(
     )
     plan.launch(
         kernel,
-        (plan.device.multiprocessors,),
-        # Every thread starts with an equal share of the registers.
-        Options(warps=4, registers=512 // (variant.readers + 1) // 8 * 8, overlaps=True),
+        (plan.device.multiprocessors * variant.residents,),
+        Options(warps=4, registers=variant.mean_registers, overlaps=True),
         schedule=varying(schedule),
         scale=call.scale,
         extent=varying(Extent(sharing.parts, *own.shape[:2])),

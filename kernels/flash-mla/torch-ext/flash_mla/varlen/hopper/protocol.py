@@ -34,7 +34,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, shared_memory_descriptor, tensor
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from ..._runtime import ring
 from ..._runtime.gluon import start_bulk_load, sync_warps
@@ -74,6 +74,7 @@ class Rings(NamedTuple):
     notes: Notes
     own: Tiles
     others: gl.tuple  # of `Tiles`, which each have a stage for every step
+    initialised: shared_memory_descriptor  # completes once all their barriers are
 
 
 @gluon.constexpr_function
@@ -82,15 +83,47 @@ def piece_layout(width: int, rank: int) -> gl.NVMMASharedLayout:
 
 
 @gluon.jit
-def new_notes(STAGES: constexpr, READERS: constexpr) -> Notes:
-    return Notes(gl.allocate_shared_memory(gl.int32, [STAGES, _NOTE_SIZE], PLAIN), ring.new_ring(STAGES, READERS))
+def _blank_ring(STAGES: constexpr) -> ring.Ring:
+    """For `initialise`."""
+    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    return ring.Ring(filled, gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()))
+
+
+@gluon.jit
+def new_offers() -> Notes:
+    return Notes(gl.allocate_shared_memory(gl.int32, [1, _NOTE_SIZE], PLAIN), ring.new_ring(1, 1))
 
 
 @gluon.jit
 def new_rings(own: gl.tuple, others: gl.tuple, VARIANT: constexpr) -> Rings:
     """`own` holds the descriptors of the own tensors."""
-    bands = new_tiles(own, VARIANT.own_depth * VARIANT.readers, 1)
-    return Rings(new_notes(_NOTES, VARIANT.readers), bands, others)
+    notes = Notes(gl.allocate_shared_memory(gl.int32, [_NOTES, _NOTE_SIZE], PLAIN), _blank_ring(_NOTES))
+    return Rings(notes, new_tiles(own, VARIANT.own_depth * VARIANT.readers), others, ring.new_barriers(1, 1))
+
+
+@gluon.jit
+def _initialise_ring(barriers: ring.Ring, READERS: constexpr) -> None:
+    STAGES: constexpr = barriers.filled.shape[0]
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(barriers.filled.index(stage), count=1)
+        mbarrier.init(barriers.free.index(stage), count=READERS)
+
+
+@gluon.jit
+def initialise(rings: Rings, VARIANT: constexpr) -> None:
+    """The loader does this while the finder looks for the first item."""
+    _initialise_ring(rings.notes.barriers, VARIANT.readers)
+    _initialise_ring(rings.own.barriers, 1)
+    for i in gl.static_range(len(rings.others)):
+        _initialise_ring(rings.others[i].barriers, VARIANT.readers)
+    fence_async_shared()
+    sync_warps()  # one lane arrives for all
+    mbarrier.arrive(rings.initialised.index(0))
+
+
+@gluon.jit
+def await_initialised(rings: Rings) -> None:
+    mbarrier.wait(rings.initialised.index(0), 0)
 
 
 @gluon.jit
@@ -131,7 +164,7 @@ def read(notes: Notes, number: tensor) -> Item:
 
 
 @gluon.jit
-def new_tiles(descriptors: gl.tuple, STAGES: constexpr, READERS: constexpr) -> Tiles:
+def new_tiles(descriptors: gl.tuple, STAGES: constexpr) -> Tiles:
     """`descriptors` holds a tuple for each tensor."""
     tensors = ()
     for i in gl.static_range(len(descriptors)):
@@ -139,7 +172,7 @@ def new_tiles(descriptors: gl.tuple, STAGES: constexpr, READERS: constexpr) -> T
         for j in gl.static_range(len(descriptors[i])):
             pieces += (_new_stages(descriptors[i][j], STAGES),)
         tensors += (pieces,)
-    return Tiles(tensors, ring.new_ring(STAGES, READERS))
+    return Tiles(tensors, _blank_ring(STAGES))
 
 
 @gluon.jit

@@ -23,7 +23,7 @@ from .protocol import (
 )
 from .results import Extent, rows_of, store_band
 from .roles import Task, run_roles
-from .schedule import Schedule
+from .schedule import Schedule, prefetch_offsets
 
 
 @gluon.jit
@@ -83,8 +83,9 @@ def differentiate_queries(
     extent: Extent,
     VARIANT: constexpr,
 ) -> None:
-    keys = new_tiles((k,), VARIANT.stages[0], VARIANT.readers)
-    values = new_tiles((v,), VARIANT.stages[1], VARIANT.readers)
+    prefetch_offsets(schedule)
+    keys = new_tiles((k,), VARIANT.stages[0])
+    values = new_tiles((v,), VARIANT.stages[1])
     rings = new_rings((q, grad), (keys, values), VARIANT)
     gdc_wait()
     gdc_launch_dependents()  # only now, since `differentiate_keys` counts on that wait

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from triton.language.extra.cuda import gdc_wait
 
 from ..._runtime.ptx import uniform
@@ -14,10 +13,12 @@ from .protocol import (
     Notes,
     Rings,
     acquire,
+    await_initialised,
     await_room,
     band_of,
     first_of_band,
-    new_notes,
+    initialise,
+    new_offers,
     open_item,
     pass_by,
     post,
@@ -56,6 +57,7 @@ def _find_items(offers: Notes, schedule: Schedule, VARIANT: constexpr) -> None:
 @gluon.jit
 def _load(offers: Notes, rings: Rings, sources: gl.tuple, LOAD: constexpr, VARIANT: constexpr) -> None:
     number, taken = gl.to_tensor(0), gl.to_tensor(0)
+    initialise(rings, VARIANT)
     item = receive(offers, number)
     while item.steps >= 0:
         # Finding an item takes as long as a short one does. But one that is drawn early may wait behind a long one
@@ -75,6 +77,7 @@ def _load(offers: Notes, rings: Rings, sources: gl.tuple, LOAD: constexpr, VARIA
 @gluon.jit
 def _serve(rings: Rings, given: gl.tuple, TAKE: constexpr, READER: constexpr, VARIANT: constexpr) -> None:
     number, taken = gl.to_tensor(0), gl.to_tensor(0)
+    await_initialised(rings)
     item = receive(rings.notes, number)
     while uniform(item.steps) >= 0:
         steps, first = uniform(item.steps), uniform(first_of_band(item, number, READER, VARIANT))
@@ -106,9 +109,19 @@ def run_roles(
 
     A reader calls TAKE for each band that has rows.
     """
-    offers = new_notes(1, 1)
-    fence_async_shared()
-    if VARIANT.readers == 2:
+    offers = new_offers()
+    REST: constexpr = VARIANT.other_registers
+    if VARIANT.readers == 1:
+        gl.warp_specialize(
+            [
+                (_serve, (rings, given, TAKE, 0, VARIANT)),
+                (_load, (offers, rings, sources, LOAD, VARIANT)),
+                (_find_items, (offers, schedule, VARIANT)),
+            ],
+            [1, 1],
+            [REST, REST],
+        )
+    else:
         gl.warp_specialize(
             [
                 (_serve, (rings, given, TAKE, 0, VARIANT)),
@@ -117,17 +130,5 @@ def run_roles(
                 (_find_items, (offers, schedule, VARIANT)),
             ],
             [4, 1, 1],
-            [VARIANT.registers, 504 - 2 * VARIANT.registers, 504 - 2 * VARIANT.registers],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_serve, (rings, given, TAKE, 0, VARIANT)),
-                (_serve, (rings, given, TAKE, 1, VARIANT)),
-                (_serve, (rings, given, TAKE, 2, VARIANT)),
-                (_load, (offers, rings, sources, LOAD, VARIANT)),
-                (_find_items, (offers, schedule, VARIANT)),
-            ],
-            [4, 4, 1, 1],
-            [160, 160, 32, 32],
+            [VARIANT.registers, REST, REST],
         )

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
-from triton.language.extra.cuda import gdc_launch_dependents
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from ..._runtime.ptx import run
 from ..sequences import Sequence, Sequences, keys_seen, queries_seeing, sequence_at, start_of
 from .protocol import LANES, ROWS, Item
 
@@ -71,6 +72,13 @@ def _seek(schedule: Schedule, cursor: Cursor, VARIANT: constexpr) -> Cursor:
 
 
 @gluon.jit
+def prefetch_offsets(schedule: Schedule) -> None:
+    """While the barriers are set up. L2 is coherent, so this may come before the wait for the launch before."""
+    offsets = (schedule.sequences.q_offsets, schedule.sequences.k_offsets)
+    run("{ prefetch.global.L2 [$1]; prefetch.global.L2 [$2]; mov.u32 $0, 0; }", "=r,l,l", offsets)
+
+
+@gluon.jit
 def first_cursor(schedule: Schedule, VARIANT: constexpr) -> Cursor:
     return _seek(schedule, Cursor(gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)), VARIANT)
 
@@ -79,6 +87,8 @@ def first_cursor(schedule: Schedule, VARIANT: constexpr) -> Cursor:
 def next_cursor(schedule: Schedule, cursor: Cursor, VARIANT: constexpr) -> Cursor:
     drawn = cursor.ticket
     if schedule.is_queued != 0:
+        if not VARIANT.of_keys:
+            gdc_wait()  # for the counter's zero
         drawn = gl.atomic_add(schedule.counter, 1, sem="relaxed")
     return _seek(schedule, Cursor(drawn + gl.num_programs(0), cursor.sequence, cursor.before), VARIANT)
 
@@ -89,29 +99,37 @@ def has_item(schedule: Schedule, cursor: Cursor) -> tensor:
 
 
 @gluon.jit
-def _order(schedule: Schedule, cursor: Cursor, sequence: Sequence, tiles: tensor, together: tensor) -> gl.tuple:
-    """The ticket's unit, its tile's rank from the shortest, and its part.
+def _order(
+    schedule: Schedule, cursor: Cursor, sequence: Sequence, tiles: tensor, rows: tensor, sharers: tensor
+) -> gl.tuple:
+    """The ticket's unit, its tile's rank from the shortest, and its part. `sharers` units meet the same `rows`.
 
     Tickets count backwards, so that a last group of fewer units comes first, and a whole one ends the sequence.
+    Divisions are most of a short item's cost here, so it skips those that it can.
     """
-    each = tiles * schedule.parts
-    if (schedule.sequences.causal != 0) & (2 * sequence.q_length > sequence.k_length):
-        # A triangle's longest tiles end with the rest only if there are two tiles for each program.
-        together = gl.maximum(together, _quotient(2 * gl.num_programs(0), each))
-    together = gl.minimum(gl.maximum(together, 1), schedule.units)
-    number = each * schedule.units - 1 - (cursor.ticket - cursor.before)
-    first_unit = _quotient(number, each * together) * together
-    number -= first_unit * each
-    together = gl.minimum(together, schedule.units - first_unit)
+    each, together = tiles * schedule.parts, schedule.units
+    number, first_unit = each * schedule.units - 1 - (cursor.ticket - cursor.before), gl.to_tensor(0)
+    if rows.to(gl.int64) * schedule.units > schedule.cached_rows.to(gl.int64) * sharers:
+        together = gl.maximum(_quotient(schedule.cached_rows, rows) * sharers, 1)
+        if (schedule.sequences.causal != 0) & (2 * sequence.q_length > sequence.k_length):
+            # A triangle's longest tiles end with the rest only if there are two tiles for each program.
+            together = gl.maximum(together, _quotient(2 * gl.num_programs(0), each))
+        first_unit = _quotient(number, each * together) * together
+        number -= first_unit * each
+        together = gl.minimum(together, schedule.units - first_unit)
     turn = _quotient(number, together)
-    rank = _quotient(turn, schedule.parts)
+    rank = turn
+    if schedule.parts > 1:
+        rank = _quotient(turn, schedule.parts)
     return first_unit + number - turn * together, rank, turn - rank * schedule.parts
 
 
 @gluon.jit
 def _share_of(steps: tensor, part: tensor, parts: tensor) -> gl.tuple:
     """A part's first step, and how many it has."""
-    each = _quotient(steps, parts)
+    each = steps
+    if parts > 1:
+        each = _quotient(steps, parts)
     longer = steps - each * parts
     return part * each + gl.minimum(part, longer), each + (part < longer).to(gl.int32)
 
@@ -122,8 +140,7 @@ def query_item(schedule: Schedule, cursor: Cursor, VARIANT: constexpr) -> Item:
     SPAN: constexpr = VARIANT.readers * ROWS // VARIANT.pack
     sequence, group = sequence_at(schedule.sequences, cursor.sequence, SPAN, False), schedule.sequences.group
     tiles, packs = _count_tiles(sequence.q_length, VARIANT), _quotient(group + (VARIANT.pack - 1), VARIANT.pack)
-    kv_heads = gl.minimum(_quotient(schedule.cached_rows, sequence.k_length + 1), schedule.units)
-    unit, rank, part = _order(schedule, cursor, sequence, tiles, kv_heads * packs)
+    unit, rank, part = _order(schedule, cursor, sequence, tiles, sequence.k_length, packs)
     kv_head = _quotient(unit, packs)
     member, first = (unit - kv_head * packs) * VARIANT.pack, sequence.q_length - (tiles - rank) * SPAN
     seen = keys_seen(sequence, first, SPAN)
@@ -149,8 +166,8 @@ def key_item(schedule: Schedule, cursor: Cursor, VARIANT: constexpr) -> Item:
     """It meets each query head of its group in a lap, from the last query backwards."""
     SPAN: constexpr = VARIANT.readers * ROWS
     sequence, group = sequence_at(schedule.sequences, cursor.sequence, SPAN, True), schedule.sequences.group
-    tiles, heads = _count_tiles(sequence.k_length, VARIANT), _quotient(schedule.cached_rows, sequence.q_length + 1)
-    head, rank, part = _order(schedule, cursor, sequence, tiles, _quotient(heads, group))
+    tiles = _count_tiles(sequence.k_length, VARIANT)
+    head, rank, part = _order(schedule, cursor, sequence, tiles, sequence.q_length * group, 1)
     first = sequence.k_length - (rank + 1) * SPAN
     lap = _quotient(queries_seeing(sequence, first) + (VARIANT.step - 1), VARIANT.step)
     skipped, steps = _share_of(lap * group, part, schedule.parts)

@@ -2,21 +2,50 @@
 
 from typing import NamedTuple
 
-from ..._runtime import next_power_of_2
+from ..._runtime import Device, cdiv, next_power_of_2
+from ..calls import Call
 from .protocol import ROWS
 
-# Of a program's 227 KB, the rest holds barriers, notes and statistics.
-_TILE_BYTES = 224 * 1024
+# Of a multiprocessor's 227 KB, the rest holds barriers and notes.
+_TILE_BYTES = 225 * 1024 + 512
+_STATISTICS_WIDTH = 4  # a query's two take the room of so many channels
 _MOST_STAGES = 4
+
+
+class Shape(NamedTuple):
+    """A call as the host sees it. It cannot read the lengths, so it goes by their means."""
+
+    batch: int
+    queries: int
+    keys: int
+    kv_heads: int
+    group: int
+    key_dim: int
+    value_dim: int
+    causal: bool
+
+    @classmethod
+    def of(cls, call: Call) -> "Shape":
+        (total_q, heads, key_dim), (total_k, kv_heads, value_dim) = call.q.shape, call.v.shape
+        batch = max(call.q_offsets.shape[0] - 1, 1)
+        means = cdiv(total_q, batch), cdiv(total_k, batch)
+        return cls(batch, *means, kv_heads, heads // kv_heads, int(key_dim), int(value_dim), call.causal)
+
+    @property
+    def is_triangle(self) -> bool:
+        """Whether tiles' loops range from short to long."""
+        return self.causal and 2 * self.queries > self.keys
 
 
 class Variant(NamedTuple):
     key_dim: int
     value_dim: int
     step: int  # the rows of the other side that a product takes
-    readers: int = 2  # warpgroups, with ROWS rows each
-    registers: int = 232  # of a reader's threads; the loader has the rest
     pack: int = 1  # so many neighbouring rows are query heads at one position, which share their keys
+    readers: int = 2  # warpgroups, with ROWS rows each
+    residents: int = 1  # programs on a multiprocessor
+    registers: int = 232  # of a reader's threads
+    other_registers: int = 40  # of the finder's and the loader's, which count as a warpgroup
     of_keys: bool = False  # whether the own side is the keys
     wants_keys: bool = True  # which of their gradients
     wants_values: bool = True
@@ -29,6 +58,10 @@ class Variant(NamedTuple):
         """The positions in an item's tile."""
         return self.readers * ROWS.value // self.pack
 
+    @property
+    def mean_registers(self) -> int:
+        return (self.readers * self.registers + self.other_registers) // (self.readers + 1)
+
 
 def piece_widths(dim: int) -> tuple[int, ...]:
     """One or two powers of two. Narrow products are slow, so only over 64 channels is a second worth its padding."""
@@ -37,31 +70,65 @@ def piece_widths(dim: int) -> tuple[int, ...]:
     return (whole // 2, tail) if dim > 64 and tail < whole // 2 else (whole,)
 
 
-def for_attention(key_dim: int, value_dim: int, pack: int, is_short: bool) -> Variant:
-    keys, values = _widths(key_dim, value_dim)
+def for_attention(shape: Shape, device: Device) -> Variant:
+    keys, values = _widths(shape.key_dim, shape.value_dim)
     has_room = values <= 192 and 3 * keys + 2 * values <= _TILE_BYTES // 256
-    step = 128 if has_room and not is_short else 64
-    return _with_stages(Variant(key_dim, value_dim, step, pack=pack, fewest_steps=1), keys, keys, values)
+    variant = Variant(shape.key_dim, shape.value_dim, 128, _choose_pack(shape), fewest_steps=1)
+    if not has_room or _has_short_loops(shape):
+        variant = variant._replace(step=64)
+    # Starting and ending an item is mostly waiting, so where items are short and many, two programs take turns.
+    if max(keys, values) <= 128 and shape.keys <= 1024 and count_tiles(shape, variant) >= 5 * device.multiprocessors:
+        if max(keys, values) <= 64:
+            variant = variant._replace(step=64, residents=2, registers=104, other_registers=32)
+        elif variant.step == 64 and shape.queries * variant.pack <= ROWS.value:
+            variant = variant._replace(readers=1, residents=2, registers=216)
+    return _with_stages(variant, keys, keys, values)
 
 
-def for_query_gradient(key_dim: int, value_dim: int, pack: int, is_short: bool) -> Variant:
-    keys, values = _widths(key_dim, value_dim)
-    step = 128 if max(keys, values) <= 128 and not is_short else 64
-    return _with_stages(Variant(key_dim, value_dim, step, pack=pack), keys + values, keys, values)
+def for_query_gradient(shape: Shape) -> Variant:
+    keys, values = _widths(shape.key_dim, shape.value_dim)
+    step = 128 if max(keys, values) <= 128 and not _has_short_loops(shape) else 64
+    return _with_stages(Variant(shape.key_dim, shape.value_dim, step, _choose_pack(shape)), keys + values, keys, values)
 
 
-def for_key_gradients(key_dim: int, value_dim: int) -> list[Variant]:
+def for_key_gradients(shape: Shape) -> list[Variant]:
     """Two passes, if a warpgroup's registers cannot hold the gradients of both its keys and its values."""
-    keys, values = _widths(key_dim, value_dim)
+    keys, values = _widths(shape.key_dim, shape.value_dim)
     passes = []
     for wants_keys, wants_values in [(True, True)] if keys + values <= 320 else [(True, False), (False, True)]:
         own, totals = keys + wants_keys * values, wants_keys * keys + wants_values * values
         step = 64 if totals <= 256 and own + keys + values <= _TILE_BYTES // 256 else 32
-        variant = Variant(key_dim, value_dim, step, registers=240 if totals >= 256 else 232, of_keys=True)
-        passes.append(
-            _with_stages(variant._replace(wants_keys=wants_keys, wants_values=wants_values), own, keys + values)
+        variant = Variant(
+            shape.key_dim, shape.value_dim, step, of_keys=True, wants_keys=wants_keys, wants_values=wants_values
         )
+        if totals >= 256:
+            variant = variant._replace(registers=240, other_registers=24)
+        passes.append(_with_stages(variant, own, keys + values + _STATISTICS_WIDTH))
     return passes
+
+
+def count_units(shape: Shape, variant: Variant) -> int:
+    """The heads of the own side, or its packs of heads."""
+    return shape.kv_heads * (1 if variant.of_keys else cdiv(shape.group, variant.pack))
+
+
+def count_tiles(shape: Shape, variant: Variant) -> int:
+    own = shape.keys if variant.of_keys else shape.queries
+    return shape.batch * cdiv(own, variant.span) * count_units(shape, variant)
+
+
+def _choose_pack(shape: Shape) -> int:
+    """A KV head's query heads share a tile where sequences are too short to fill their own."""
+    queries, group = shape.queries, shape.group
+    if group == 1 or queries >= 8 * ROWS.value:
+        return 1
+    pack, rows = min(next_power_of_2(group), ROWS.value), 2 * ROWS.value
+    return pack if cdiv(queries * pack, rows) * cdiv(group, pack) < cdiv(queries, rows) * group else 1
+
+
+def _has_short_loops(shape: Shape) -> bool:
+    """Whether so much of a step of 128 keys would be hidden that steps of 64 are faster."""
+    return shape.keys <= 64 or (shape.keys <= 768 and shape.is_triangle)
 
 
 def _widths(*dims: int) -> list[int]:
@@ -71,8 +138,9 @@ def _widths(*dims: int) -> list[int]:
 def _with_stages(variant: Variant, own_width: int, *ring_widths: int) -> Variant:
     """A second own tile comes after two stages of each ring, and before more. The first ring is served first."""
     own, sizes = 2 * variant.readers * ROWS.value * own_width, [2 * variant.step * width for width in ring_widths]
-    own_depth = 2 if 2 * (own + sum(sizes)) <= _TILE_BYTES else 1
-    room, stages = _TILE_BYTES - own_depth * own, [0] * len(sizes)
+    room = _TILE_BYTES // variant.residents - 1024 * (variant.residents - 1)
+    own_depth = 2 if 2 * (own + sum(sizes)) <= room else 1
+    room, stages = room - own_depth * own, [0] * len(sizes)
     for _ in range(_MOST_STAGES):
         for ring, size in enumerate(sizes):
             if size <= room:
