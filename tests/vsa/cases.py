@@ -231,7 +231,8 @@ def check_binary(binary):
         assert not own & weights, (binary.name, own & weights)
 
 
-SPILL_BUDGETS = {"copy_tiles": (0, 0), "attend_tile": (0, 85), "query_gradient": (2, 16), "key_gradients": (14, 27)}
+# On later Tritons, attention spills most at a head size that needs padding.
+SPILL_BUDGETS = {"copy_tiles": (0, 0), "attend_tile": (0, 103), "query_gradient": (2, 16), "key_gradients": (14, 27)}
 
 # Top-k is compiled for whether its rows are aligned, which follows from their length.
 SWEPT_VARIANTS = {"select_in_registers": 2}

@@ -31,7 +31,7 @@ from .schedule import MOST_ITEMS, Schedule, clear_counter
 from .sharing import Sharing, share
 from .variants import Shape, Variant, piece_widths
 
-# Half of L2, each of whose two partitions keeps its own copy of what all multiprocessors read, less some for the rest.
+# Under half of L2, since each of its two partitions keeps its own copy of what all multiprocessors read.
 _CACHED_BYTES = 20 << 20
 _MERGED_ELEMENTS = 512
 
