@@ -101,7 +101,7 @@ GPU_PARITY = {
     **{f"full-prefill-{name}": Prefill(_RAGGED, surplus=21, **layer) for name, layer in _WIDE.items()},
     **{f"full-short-{name}": Prefill(SHORT * 9 + (200,), **layer) for name, layer in _WIDE.items()},
     **{f"full-decode-{name}": Decode(301, tracked_rows=290, **layer) for name, layer in _WIDE.items()},
-    **{f"full-prefill-d{d}": Prefill(_RAGGED, channels=d, activation="silu") for d in (128, 2048, 6144)},
+    **{f"full-prefill-d{d}": Prefill(_RAGGED, channels=d, activation="silu") for d in (128, 1000, 1002, 2048, 6144)},
     **{f"full-decode-b{b}-d{d}": Decode(b, channels=d) for b in (1, 17, 64, 257) for d in (128, 6144)},
     "full-verify": Prefill((4,) * 300, channels=6144),
     "full-update": Update(_RAGGED + SHORT * 30, channels=6144),

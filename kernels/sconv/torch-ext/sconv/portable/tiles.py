@@ -21,8 +21,13 @@ class Tile(NamedTuple):
 
 def prefill_tile(tokens: int, sequences: int, channels: int, item_size: int) -> Tile:
     """A tile with a boundary takes its tokens in pairs, one after another, which only a long call can hide."""
-    if tokens >= 32 * sequences and tokens * channels >= 1 << 22:
+    elements, is_odd = tokens * channels, channels * item_size % 4 != 0
+    if tokens >= 32 * sequences and elements >= 1 << 21 and is_odd:
+        return Tile(8, 256, 4)  # its rows are loaded an element at a time
+    if tokens >= 32 * sequences and elements >= 1 << 24:
         return Tile(8, 512, 4)
+    if tokens >= 16 * sequences and elements >= 3 << 20:
+        return Tile(4, 512, 4)
     return Tile(2, 2048 // item_size, 4) if channels > 512 else Tile(2, 256, 4)
 
 

@@ -35,7 +35,13 @@ def _prefill(plan: Plan, call: Prefill) -> None:
         FORM=form_of(call.weight, tile.span, call.activation is not None, call.residual),
         TOKENS=tile.rows,
         CHANNELS=tile.channels,
+        UNIT=_unit(channels, call.x.stride(0), *call.cache.strides[:2]),
     )
+
+
+def _unit(*sizes: int) -> int:
+    """The largest power of two that divides them all, or 1 if Triton will find that by itself."""
+    return next(unit for unit in (16, 8, 4, 2, 1) if all(size % unit == 0 for size in sizes)) % 16 or 1
 
 
 def _decode(plan: Plan, call: Decode) -> None:
