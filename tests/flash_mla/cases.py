@@ -179,6 +179,9 @@ _DECODES = {
     },
     **{f"dense-fp8-page{p}": DenseFp8(Dense(RAGGED, page_size=p)) for p in (16, 192)},
     **{f"dense-fp8-{s}": DenseFp8(Dense(RAGGED, strides=s)) for s in ("strided", "unaligned")},
+    "dense-fp8-h128-negative": DenseFp8(Dense(RAGGED, 2, 128, scale=-0.04, strides="strided")),
+    "dense-fp8-h64-leftpad": DenseFp8(padded(2, 64)),
+    "dense-fp8-h70-d512": DenseFp8(Dense(RAGGED, 1, 70, head_dim=512, page_size=5)),
     "dense-fp8-rising": DenseFp8(Dense(RAGGED, 2, scores="rising")),
     "dense-fp8-zero-scale": DenseFp8(Dense(RAGGED, scale=0.0)),
     "dense-fp8-invariant": DenseFp8(Dense(RAGGED * 5, batch_invariant=True)),
@@ -371,9 +374,9 @@ GROWING = {
     "varlen-more-sequences": lambda length: Varlen([(1, 1)] * (length - 990), 2, 2, WIDE, packing="qkvpacked"),
 }
 
-SPILL_BUDGETS = {"latent_attention": (24, 150), "merge_partials": (0, 0)}
+SPILL_BUDGETS = {"latent_attention": (32, 150), "merge_partials": (0, 0)}
 SPILL_BUDGETS |= dict.fromkeys(("attend_queries", "differentiate_queries", "differentiate_keys"), (0, 0))
-SPILL_BUDGETS |= dict.fromkeys(("clear_counter", "merge_parts"), (0, 0))
+SPILL_BUDGETS |= dict.fromkeys(("clear_counter", "merge_parts", "widen_queries"), (0, 0))
 SPILL_BUDGETS |= dict.fromkeys(("weigh_token", "differentiate_slab", "merge_shares"), (0, 0))
 SPILL_BUDGETS |= {"attend_share": (32, 64)}
 
@@ -390,7 +393,7 @@ def compiled_calls(kernel, path):
         cases += [Decode(1, 1, 64, d, Scope(topk), ragged(64) if d == 512 else None) for d, topk in sizes]
         cases += [Dense([999]), plain(1, 1, 64, 576, Scope(2048), ragged(64)), trained(1, 128, 576, 64), WIDE_VARLEN]
         cases += [Varlen([(2, 2000)], 4, 1, (128, 96)), Varlen([(2, 2)] * 99, 8, 8, (64, 64), gradients=False)]
-        cases += [*ROPE_APART, *(DenseFp8(Dense([999], s_q)) for s_q in (1, 2))]
+        cases += [*ROPE_APART, *(DenseFp8(Dense([999], s_q)) for s_q in (1, 2, 4))]
         invariant = Dense([999], batch_invariant=True)
         cases += [invariant, DenseFp8(invariant), Decode(1, 1, 64, 576, Scope(2048), batch_invariant=True)]
         cases += [Prefill(1, 128, 576, 64, differentiated=("kv",))]

@@ -104,14 +104,12 @@ def in_fp8(kernel: ModuleType, problem: Problem, as_vllm: bool = True) -> Proble
         codes = x.new_empty(x.untyped_storage().nbytes() // 2, dtype=torch.float8_e4m3fn)
         arguments[name] = codes.as_strided(x.shape, x.stride(), x.storage_offset()).copy_(x / factor)
         arguments[descale] = x.new_full((1,), factor, dtype=torch.float32)
-    _, page_size, kv_heads, head_dim = (cache := arguments["k_cache"]).shape
-    is_fast = problem.fast and len(cache) > 0 and page_size % 64 == 0 and head_dim == 576
-    is_fast = is_fast and "cache_leftpad" not in arguments
-    problem = replace(problem, arguments=arguments, fast=is_fast and (cache.is_contiguous() or None))
+    cache = arguments["k_cache"]
+    problem = replace(problem, arguments=arguments, fast=problem.fast and (cache.is_contiguous() or None))
     if not as_vllm:
         return problem
     del arguments["batch_invariant"]
-    metadata = kernel.get_mla_metadata_dense_fp8(arguments["cache_seqlens"], 1, kv_heads)
+    metadata = kernel.get_mla_metadata_dense_fp8(arguments["cache_seqlens"], 1, cache.shape[2])
     arguments["tile_scheduler_metadata"], arguments["num_splits"] = metadata
     return replace(problem, function="flash_mla_with_kvcache_fp8")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...workload import Curve
 from . import varlen_sweeps
-from .benchmarks import decode, dense, prefill, prefill_training
+from .benchmarks import decode, dense, dense_fp8, prefill, prefill_training
 
 _HEADS = (1, 8, 16, 24, 32, 64, 96, 128)
 _TOPK = (64, 100, 128, 300, 512, 640, 1000, 2048)
@@ -31,5 +31,6 @@ def cases() -> dict[str, Curve]:
         "dense-length": Curve.of(paged, context=(16, 100, 200, 500, 2000, 8192)),
         "dense-heads": Curve.of(paged, heads=_HEADS),
         "dense-tokens": Curve.of(partial(paged, heads=16), s_q=(1, 2, 3, 4, 5, 8)),
+        "dense-fp8-heads": Curve.of(partial(dense_fp8, **paged.keywords), heads=_HEADS),
         **varlen_sweeps.cases(),
     }

@@ -26,7 +26,7 @@ class Format(NamedTuple):
     code_bits: int = 8  # e4m3; or 4 for e2m1, the even channel in a byte's low half
     rope_bits: int = 16  # bfloat16; or 8 for e4m3; or 0 if all channels are codes
     group: int = 0  # channels that share a scale
-    scale_type: str = ""  # "float32", "e8m0" or "e4m3"
+    scale_type: str = ""  # "float32", "e8m0", "e4m3", or none
     scale_bytes: int = 0  # of a token, padding included
     scales_start: int = 0  # in bytes of a record
     scales_apart: bool = False  # after a page's last record instead
@@ -63,6 +63,13 @@ _QUANTISED_FORMATS = (
 )
 FORMATS = {each.name: each for each in _QUANTISED_FORMATS}
 _PLAIN_FORMATS = tuple(Format(head_dim, rope_start=2 * (head_dim - ROPE_DIM)) for head_dim in (576, 512))
+# Dense decode's FP8 cache, by its channels. All of it shares one scale.
+BARE_FORMATS = {
+    head_dim: _interleaved(
+        f"E4M3_{head_dim}", head_dim, head_dim, codes=512, rope_start=512, rope_bits=8 * (head_dim > 512)
+    )
+    for head_dim in (576, 512)
+}
 
 
 def plain_format(name: str, head_dim: int) -> Format:

@@ -12,15 +12,23 @@ from .protocol import ACCUMULATOR_WARPS, SCORER_WARPS, initialise
 from .results import Outputs, results_of
 from .schedule import Place, Schedule, find_place
 from .scorer import score
-from .softmax import Scales
+from .softmax import Scales, with_descales
 from .sources import Queries
 
 
 @gluon.jit
 def latent_attention(
-    queries: Queries, scopes: gl.tuple, scales: Scales, outputs: Outputs, schedule: Schedule, VARIANT: constexpr
+    queries: Queries,
+    scopes: gl.tuple,
+    scales: Scales,
+    descales: gl.tuple,
+    outputs: Outputs,
+    schedule: Schedule,
+    VARIANT: constexpr,
 ) -> None:
     """`scopes` holds one or two `ListedKeys`, or in dense decode one `PagedKeys`."""
+    if len(descales) == 2:
+        scales = with_descales(scales, descales)
     if VARIANT.splits:
         # The merge may be scheduled now; it waits for this grid before it reads.
         run("griddepcontrol.launch_dependents;", "=r", ())
@@ -32,6 +40,8 @@ def latent_attention(
     pipe = allocate(queries.data.dtype.element_ty, VARIANT)
     initialise(barriers_address(pipe, VARIANT))
     results = results_of(outputs)
+    if len(descales) == 2:  # for the widened queries, or for the last round's merge
+        run("griddepcontrol.wait;", "=r", ())
     # Four warpgroups share 512 registers a thread. The loader is the default partition, which
     # reads arguments from the constant bank and so gets by on the 24 or 32 that are left.
     gl.warp_specialize(

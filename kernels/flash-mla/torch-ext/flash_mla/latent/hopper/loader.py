@@ -70,7 +70,7 @@ def _load_previous_rope(pipe: Pipeline, barriers: tensor, thread: tensor, cursor
     if cursor.previous_note >= KEYS:
         buffer, gate = panel_address(pipe, weight_buffer(previous)), _when_released(barriers, cursor)
         if FORMAT.rope_bits == 8:
-            widen_rope(thread, cursor.previous_rows, buffer, gate, FORMAT.rope_start)
+            widen_rope(thread, cursor.previous_rows, buffer, gate, FORMAT)
         else:
             copy_rows(thread, cursor.previous_rows, buffer, gate, FORMAT.rope_start, 1)
     if cursor.previous_note >= QUERY:  # a query has no use for its barrier, but the phases must keep step
@@ -88,7 +88,7 @@ def _copy_codes(thread: tensor, rows: Rows, to_scales: tensor, slot: tensor, gat
     scales = slot + SCALES_PANEL * PANEL_BYTES + row * 128 + row % 8 * 16
     if FORMAT.scale_bytes > 16:
         copy_piece(rows, to_scales.to(gl.int64) * 8 + (thread & 16), scales ^ (thread & 16), True, 16)
-    else:
+    elif FORMAT.scale_bytes > 0:
         copy_piece(rows, to_scales.to(gl.int64) * 8, scales, (thread & 16) == 0, FORMAT.scale_bytes)
 
 
@@ -139,7 +139,7 @@ def _load_item(
 
     if VARIANT.has_rope and not ROPE_FIRST:
         _load_previous_rope(pipe, barriers, thread, cursor, FORMAT)
-    if VARIANT.has_rope and not FORMAT.is_fp8 and KIND == KEYS:
+    if VARIANT.has_rope and FORMAT.scale_bytes == 0 and KIND == KEYS:
         rows = rope_rows(scopes[0], rows)
         prefetch_line(rows, FORMAT.rope_start)  # its RoPE will have no time for a trip beyond L2
     if KIND != KEYS:  # only keys' rows are used again, and a source that never changes needs no register

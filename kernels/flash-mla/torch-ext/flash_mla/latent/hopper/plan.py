@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
-from ..._runtime import Device, Operand, Options, Plan, cdiv, is_aligned, unaligned, varying
-from ...cache.formats import VALUE_DIM
+from ..._runtime import Device, Operand, Options, Plan, Strided, cdiv, is_aligned, unaligned, varying
+from ...cache.formats import BARE_FORMATS, VALUE_DIM
 from ..attention import DenseAttention, Keys, SparseAttention
 from .dense_fp8 import plan as dense_fp8
 from .kernel import latent_attention
 from .merge import RUN_CHANNELS, merge_partials
 from .pieces import most_pieces, rounds_of
 from .protocol import LOADER_WARPS
+from .queries import ELEMENTS, widen_queries
 from .results import PARTIAL_SIZE, PARTIAL_UNIT, Outputs
 from .schedule import Division, Pieces, Schedule, divide, divide_dense, divide_pieces, divide_uneven, divide_whole
 from .softmax import scales_of
@@ -29,14 +30,19 @@ Attention = SparseAttention | DenseAttention
 
 def declines(call: Attention, device: Device) -> str | None:
     if isinstance(call, DenseAttention):
-        if call.descales:
-            return dense_fp8.declines(call)
+        if call.descales:  # q may be copied
+            return None if _suits_few_rows(call) else _unreachable_cache("k_cache", call.cache, in_records=False)
         return unreachable(call.q, [("k_cache", call.cache)]) or _out_of_step(call.cache, call.rope_cache)
     if call.out_stride is not None and call.out_stride >= 2**34:
         return f"out's tokens lie {call.out_stride} elements apart, and must lie under 2**34"
     names = ("kv",) if call.is_prefill else ("k_cache", "extra_k_cache")
     caches = [(name, keys.cache) for name, keys in zip(names, call.scopes, strict=False)]
     return unreachable(call.q, caches) or _out_of_step(call.scopes[0].cache, call.scopes[0].rope_cache)
+
+
+def _suits_few_rows(call: DenseAttention) -> bool:
+    """Whether the kernel of `dense_fp8` takes it. Beyond one tile of rows, it would widen the keys again."""
+    return bool(call.q.shape[2] <= dense_fp8.MOST_ROWS) and dense_fp8.declines(call) is None
 
 
 def _out_of_step(cache: Operand, rope_cache: Operand | None) -> str | None:
@@ -56,15 +62,19 @@ def unreachable(q: Operand, caches: Sequence[tuple[str, Operand]]) -> str | None
         return "q's address or one of its strides is not a multiple of 16 bytes"
     if (span := _span(q, -2)) >= 2**35:
         return f"a token's heads in q span {span} bytes, and must span under 32 GiB"
-    for name, cache in caches:
-        is_fp8 = cache.dtype == torch.uint8
-        if not is_aligned(cache, 1 if is_fp8 else None):
-            return f"{name}'s address or one of its strides is not a multiple of 16 bytes"
-        if (span := _span(cache, 0) if is_fp8 else _last_row(cache) + 16) >= 2**36:
-            return f"{name} spans {span} bytes, and must span under 64 GiB"
-        # Scales that lie apart are up to a page beyond their row, counted in 8 bytes.
-        if is_fp8 and cache.shape[1] >= 2**25:
-            return f"{name}'s pages have {cache.shape[1]} rows, and must have under 2**25"
+    reasons = (_unreachable_cache(name, cache, in_records=cache.dtype == torch.uint8) for name, cache in caches)
+    return next(filter(None, reasons), None)
+
+
+def _unreachable_cache(name: str, cache: Operand, in_records: bool) -> str | None:
+    """A quantised format's records lie where it says, whatever the strides within a page."""
+    if not is_aligned(cache, 1 if in_records else None):
+        return f"{name}'s address or one of its strides is not a multiple of 16 bytes"
+    if (span := _span(cache, 0) if in_records else _last_row(cache) + 16) >= 2**36:
+        return f"{name} spans {span} bytes, and must span under 64 GiB"
+    # Scales that lie apart are up to a page beyond their row, counted in 8 bytes.
+    if in_records and cache.shape[1] >= 2**25:
+        return f"{name}'s pages have {cache.shape[1]} rows, and must have under 2**25"
     return None
 
 
@@ -87,8 +97,10 @@ def build(plan: Plan, call: Attention) -> None:
     if call.q.numel() == 0:
         return
     if isinstance(call, DenseAttention) and call.descales:
-        dense_fp8.build(plan, call)
-        return
+        if _suits_few_rows(call):
+            dense_fp8.build(plan, call)
+            return
+        call = call._replace(q=_widened(plan, call.q), format=BARE_FORMATS[call.format.head_dim])
     batch, tokens, heads, _ = call.q.shape
     queries, workers = batch * tokens, max(plan.device.multiprocessors // cdiv(int(heads), 64), 1)
     scopes: tuple[Any, ...]
@@ -107,6 +119,22 @@ def build(plan: Plan, call: Attention) -> None:
         partials = call.lse.new_empty(2 * cdiv(heads, 64) * PARTIAL_SIZE.value * division.workers)
         merges = call.lse.new_empty(min(queries, division.workers), 3, dtype=torch.int32)
     _launch(plan, call, scopes, division, Schedule(queries, division.share, division.overhead, merges), partials)
+
+
+def _widened(plan: Plan, q: Operand) -> Operand:
+    widened, (batch, kv_heads, rows, head_dim) = q.new_empty(q.shape, dtype=torch.float16), q.shape
+    plan.launch(
+        widen_queries,
+        (cdiv(q.numel(), ELEMENTS.value),),
+        Options(),
+        codes=Strided.of_rows(q),
+        widened=widened,
+        kv_heads=kv_heads,
+        rows=rows,
+        lines=batch * kv_heads * rows,
+        HEAD_DIM=head_dim,
+    )
+    return widened
 
 
 def _launch_in_pieces(
@@ -181,6 +209,7 @@ def _launch(
         key_format, BY_TABLE.value, key_format.head_dim > VALUE_DIM, division.splits, False, key_format, False
     )
     sink = max_logits = out_stride = None
+    descales = call.descales if isinstance(call, DenseAttention) else ()
     if isinstance(call, SparseAttention):
         sink, max_logits, out_stride = call.sink, call.max_logits, call.out_stride
         variant = variant._replace(
@@ -202,10 +231,11 @@ def _launch(
     plan.launch(
         latent_attention,
         (cdiv(heads, 64), workers),
-        Options(warps=LOADER_WARPS.value, registers=128),
+        Options(warps=LOADER_WARPS.value, registers=128, overlaps=bool(descales)),
         queries=varying(Queries(q, _steps(q, 0), _steps(q, 1), _steps(q, 2), tokens, heads)),
         scopes=varying(scopes),
         scales=scales_of(call.scale),
+        descales=tuple(map(unaligned, descales)),
         outputs=varying(outputs),
         schedule=varying(schedule),
         VARIANT=variant,

@@ -172,6 +172,8 @@ def score(pipe: Pipeline, results: Results, scales: Scales, VARIANT: constexpr) 
 
         top, base, total = gl.max(state.top, 1) * scales.late, shared_value(state.base, 1), gl.sum(state.sums, 1)
         normaliser = finish_heads(results, note, heads_of(afresh(thread, item.slot)), top, base, total, VARIANT)
+        if len(scales.of_values) == 1:
+            normaliser *= scales.of_values[0]
         item = shifted(item, 1)
         _await_weight_buffer(barriers, item)
         _store_normalisers(factors_address(pipe, weight_buffer(item), VARIANT), afresh(thread, item.slot), normaliser)

@@ -1,6 +1,5 @@
 """The scorer's running softmax, arranged so that a block seldom needs lanes to talk to each other."""
 
-import math
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
@@ -10,6 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from ..._runtime.ptx import shared_value
 from .gather import row_of
+from .results import LOG2E
 from .threads import HEADS, SCORES, first_head_of, first_key_of
 
 HEADROOM = 5.0  # weights may reach 2**HEADROOM before their base moves, so the output is seldom rescaled
@@ -22,10 +22,20 @@ class Scales(NamedTuple):
     early: Any
     late: Any
     late_in_base_2: Any
+    of_values: Any = ()  # none or one
 
 
 def scales_of(scale: float) -> Scales:
-    return Scales(1.0, scale, scale * math.log2(math.e)) if scale > 0 else Scales(scale, 1.0, math.log2(math.e))
+    return Scales(1.0, scale, scale * LOG2E.value) if scale > 0 else Scales(scale, 1.0, LOG2E.value)
+
+
+@gluon.jit
+def with_descales(scales: Scales, descales: gl.tuple) -> Scales:
+    """As `scales_of`, with q's and the cache's, which only the device knows."""
+    of_values = gl.load(descales[1])
+    scale = scales.early * scales.late * gl.load(descales[0]) * of_values
+    late = gl.where(scale > 0, scale, 1.0)
+    return Scales(gl.where(scale > 0, 1.0, scale), late, late * LOG2E, (of_values,))
 
 
 class Softmax(NamedTuple):

@@ -1,4 +1,4 @@
-"""Widening a slot's FP8 or FP4 keys to bf16, in place.
+"""Widening a slot's FP8 or FP4 keys to bf16, in place; or to float16, which is quicker, if they have no scales.
 
 The loader leaves the codes in the first four or two panels and the scales in the fifth. Panels are
 filled from the last to the first, so nothing is overwritten before it has been read.
@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
 from ..._runtime.ptx import pinned, run
-from ...cache.formats import FORMATS, Format
+from ...cache.formats import BARE_FORMATS, FORMATS, Format
 from .barriers import Gate
 from .gather import Rows, byte_of, row_of
 from .memory import PANEL_BYTES
@@ -58,12 +58,14 @@ def _read_codes(panel: int, key_format: Format) -> str:
     )
 
 
+def _halves(word: str, half: int, result: str) -> str:
+    """Half of a word's codes, as float16."""
+    return f"mov.b32 {{pair0, pair1}}, {word}; cvt.rn.f16x2.e4m3x2 {result}, pair{half};"
+
+
 def _e4m3_pair(word: str, half: int) -> str:
-    """Half of a word's codes, as float32 in `x` and `y`."""
-    return (
-        f"mov.b32 {{pair0, pair1}}, {word}; cvt.rn.f16x2.e4m3x2 halves, pair{half}; mov.b32 {{low, high}}, halves;"
-        "cvt.f32.f16 x, low; cvt.f32.f16 y, high;"
-    )
+    """Likewise, as float32 in `x` and `y`."""
+    return _halves(word, half, "halves") + "mov.b32 {low, high}, halves; cvt.f32.f16 x, low; cvt.f32.f16 y, high;"
 
 
 def _select_scale(panel: int, key_format: Format) -> str:
@@ -86,6 +88,8 @@ def _select_scale(panel: int, key_format: Format) -> str:
 def _scaled_pair(panel: int, half: int, pair: int, key_format: Format) -> str:
     """Two codes times their scale: in float32 if that is, and otherwise exactly in bf16."""
     keys = f"keys{pair}"
+    if not key_format.scale_type:
+        return _halves(f"codes{panel}_{2 * half + pair // 2}", pair % 2, keys)
     if key_format.code_bits == 4:
         # Each code goes to the top of a byte, whose sign fills the byte above. Moved on to the foot of bf16's
         # exponent, it reads 2**126 too small, the subnormal included.
@@ -103,7 +107,7 @@ def _scaled_pair(panel: int, half: int, pair: int, key_format: Format) -> str:
 def _widening(key_format: Format) -> str:
     """$1 is the address of the row's chunk 0, $2 of the thread's first codes, $3 of its first keys."""
     top = key_format.codes // 64 - 1  # a panel beyond that is stored as bf16
-    lines = [_REGISTERS, _read_codes(top, key_format), _read_scales(key_format)]
+    lines = [_REGISTERS, _read_codes(top, key_format), _read_scales(key_format) if key_format.scale_type else ""]
     if key_format.scale_type == "float32":
         # Scales that bf16 holds, as it does DeepSeek's powers of two, give the same keys in fewer instructions.
         lines += [
@@ -123,7 +127,8 @@ def _panels(top: int, key_format: Format) -> str:
             lines.append(_read_codes(panel - 1, key_format))
         if panel in (SCALES_PANEL.value, 1):
             lines.append("bar.warp.sync -1;")  # the row's other threads have read what comes to be overwritten
-        lines.append(_select_scale(panel, key_format))
+        if key_format.scale_type:
+            lines.append(_select_scale(panel, key_format))
         for half in (0, 1):
             lines += [_scaled_pair(panel, half, pair, key_format) for pair in range(4)]
             lines.append(f"xor.b32 at, $3, {16 * half}; st.shared.v4.b32 [at + {panel * PANEL_BYTES.value}], {_KEYS};")
@@ -131,7 +136,7 @@ def _panels(top: int, key_format: Format) -> str:
 
 
 # A constexpr, so that the text counts in the key of Triton's cache.
-_WIDENINGS = constexpr({name: _widening(each) for name, each in FORMATS.items()})
+_WIDENINGS = constexpr({each.name: _widening(each) for each in (*FORMATS.values(), *BARE_FORMATS.values())})
 
 
 @gluon.constexpr_function
@@ -160,7 +165,7 @@ def widen(slot: tensor, offsets: tensor, FORMAT: constexpr) -> None:
     run(_widening_of(FORMAT.name), "=r,r,r,r", (row, codes, row ^ 2 * quarter))
 
 
-def _rope_widening() -> str:
+def _rope_widening(to_float16: bool) -> str:
     """$1 is the address of a thread's 32 codes, $2 its row's offset, $3 the address of its first keys."""
     lines = [
         f"{_REGISTERS} .reg .b32 codes<8>; .reg .pred valid, open; setp.ne.s32 valid, $2, -1;",
@@ -171,17 +176,21 @@ def _rope_widening() -> str:
     ]
     for chunk in range(4):
         for pair in range(4):
-            lines.append(f"{_e4m3_pair(f'codes{2 * chunk + pair // 2}', pair % 2)} cvt.rn.bf16x2.f32 keys{pair}, y, x;")
+            codes, keys = (f"codes{2 * chunk + pair // 2}", pair % 2), f"keys{pair}"
+            lines.append(
+                _halves(*codes, keys) if to_float16 else f"{_e4m3_pair(*codes)} cvt.rn.bf16x2.f32 {keys}, y, x;"
+            )
         lines.append(f"xor.b32 at, $3, {16 * chunk}; st.shared.v4.b32 [at], {_KEYS};")
     return "{\n" + "\n".join(lines) + "\n}"
 
 
-_WIDEN_ROPE = constexpr(_rope_widening())
+_ROPE_TO_BF16, _ROPE_TO_FLOAT16 = constexpr(_rope_widening(False)), constexpr(_rope_widening(True))
 
 
 @gluon.jit
-def widen_rope(thread: tensor, rows: Rows, buffer: tensor, gate: Gate, START: constexpr) -> None:
-    """By the loader: read 64 e4m3 codes from byte START of each row, and once the gate opens fill a panel."""
+def widen_rope(thread: tensor, rows: Rows, buffer: tensor, gate: Gate, FORMAT: constexpr) -> None:
+    """By the loader: read each row's 64 e4m3 RoPE channels, and once the gate opens fill a panel."""
     row, half = row_of(thread), thread & 16
     to = buffer + row * 128 + (row % 8 * 16 ^ 4 * half)
-    run(_WIDEN_ROPE, "=r,l,r,r,r,r", (byte_of(rows, START + 2 * half), rows.offset, to, gate.barrier, gate.phase))
+    PTX: constexpr = _ROPE_TO_BF16 if FORMAT.scale_bytes > 0 else _ROPE_TO_FLOAT16
+    run(PTX, "=r,l,r,r,r,r", (byte_of(rows, FORMAT.rope_start + 2 * half), rows.offset, to, gate.barrier, gate.phase))

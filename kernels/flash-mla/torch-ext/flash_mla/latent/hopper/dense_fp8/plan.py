@@ -10,6 +10,7 @@ from .kernel import ROPE, VALUES, Queries, Scales, Table, attend_share, swizzled
 from .results import Outputs, merge_shares
 from .shares import KEYS, LEAST_SHARE, Requests
 
+MOST_ROWS = 32
 _PROGRAMS_ON_A_MULTIPROCESSOR = 2
 _MOST_WORKERS = 65535  # CUDA's limit on a grid's second axis
 
