@@ -76,7 +76,7 @@ PARITY = {
     "simple-score-options": simple(**SCORE_OPTIONS),
     "simple-e4m3": simple(kv_dtype=E4M3),
     "simple-mla": simple(lengths=(70, 0), **MLA),
-    "invariant": Attention("invariant", (70, 0), heads=4, kv_heads=1),
+    "invariant": Attention("invariant", (1100, 0, 70), heads=4, kv_heads=1),
     "invariant-score-options": Attention("invariant", (70, 0), heads=4, kv_heads=1, **SCORE_OPTIONS),
     "dense": Dense(1, 300, head_size=64),
     "dense-padded-queries": Dense(2, 150, "padded", "sliced", queries=2, heads=2, kv_heads=1),
@@ -138,6 +138,42 @@ _SCHEDULES = {
     "merge-many": Merge(8, 300, 32, 128),
 }
 
+latent = partial(Attention, "simple", _RAGGED, **MLA)
+_SMALL_MLA = {"head_size": 288, "value_size": 256}
+# Hopper's tiles have 16, 32 or 64 heads. A lone request has a merge of its own.
+_LATENT = {
+    **{f"mla-h{h}": latent(heads=h) for h in (5, 32, 96)},
+    **{f"mla-h{h}-e4m3": latent(heads=h, kv_dtype=E4M3) for h in (16, 20, 128)},
+    **{f"mla-{name}": replace(latent(), lengths=lengths) for name, lengths in _BATCHES.items()},
+    "mla-h96-short": replace(latent(heads=96), lengths=_BATCHES["short"]),
+    "mla-h128-short-e4m3": replace(latent(heads=128, kv_dtype=E4M3), lengths=_BATCHES["short"]),
+    **{f"mla-h{h}-alone": replace(latent(heads=h), lengths=(20000,)) for h in (16, 96)},
+    **{f"mla-h{h}-{scores}": latent(heads=h, scores=scores) for h in (16, 96) for scores in ("sharp", "rising")},
+    "mla-fp16-rising": latent(heads=64, dtype=FP16, scores="rising", index_dtype=torch.int64, out_dtype=FP32),
+    "mla-e4m3-huge-queries": latent(kv_dtype=E4M3, query_unit=2.0**60),
+    "mla-no-rope-e4m3": latent(heads=64, head_size=512, kv_dtype=E4M3),
+    "mla-d288-two-kv-heads": latent(heads=80, kv_heads=2, **_SMALL_MLA, **SCORE_OPTIONS),
+    "mla-d288-e5m2-fp16": latent(**_SMALL_MLA, **FP8_PAIRS["e5m2-fp16"]),
+    "mla-lean-gate-lse-p7": full_lean(has_mla=True, programs=7, **MLA | {"heads": 40}, **GATE_AND_LSE),
+    "mla-split-varying": split(lengths=_RAGGED, splits=16, varying=True, has_mla=True, **MLA | {"heads": 40}),
+    "mla-invariant-varying": replace(latent(heads=96, varying=True), route="invariant"),
+}
+
+# Hopper pads channels to 64 or 128, and gives a tile several KV heads in a large batch.
+_NARROW = {
+    **{f"lean-ragged-d{d}-v{v}": full_lean(head_size=d, value_size=v) for d, v in ((34, 34), (100, 48), (136, 72))},
+    "lean-ragged-d72-e4m3": full_lean(head_size=72, kv_dtype=E4M3),
+    **{
+        f"lean-short-h{h}/{kv}": full_lean(lengths=_BATCHES["short"], heads=h, kv_heads=kv, sinks=FP32)
+        for h, kv in ((16, 16), (12, 4), (42, 6))
+    },
+    "lean-short-h16/8-d64-e4m3": full_lean(
+        lengths=_BATCHES["short"], heads=16, kv_heads=8, head_size=64, kv_dtype=E4M3
+    ),
+    "lean-two-long-score-options": full_lean(lengths=(30000, 700), heads=7, kv_heads=1, **SCORE_OPTIONS),
+    **{f"invariant-{name}": Attention("invariant", lengths) for name, lengths in _BATCHES.items()},
+}
+
 # A quarter of these pools lies past 2^31 elements.
 _HUGE_POOL = {"lengths": (3000, 70), "layout": "interleaved", "spare_slots": 5_600_000}
 _LIMITS = {
@@ -181,11 +217,12 @@ _MODEL_CACHES = {
     "table-one-split": BlockTable(_RAGGED, splits=1, layout="flat"),
 }
 
-GPU_PARITY = _SCHEDULES | _LIMITS | _UPSTREAM | _MODEL_CACHES
+GPU_PARITY = _LATENT | _NARROW | _SCHEDULES | _LIMITS | _UPSTREAM | _MODEL_CACHES
 
 REPLAYED = ["lean-varying", "split-varying", "simple-varying-e4m3", "invariant-varying", "merge-many"]
 REPLAYED += ["lean-varying-tensor-scales", "grouped-varying-tensor-scales"]
 REPLAYED += ["dense-padded-d64", "paged-queries-d64", "table-varying-e4m3", "lean-varying-gate-lse"]
+REPLAYED += ["mla-split-varying", "mla-invariant-varying"]
 
 TRACED = ["lean-tensor-scales", "split-bias-after-score-options", "simple-mla", "merge", "merge-tokens"]
 TRACED += ["dense-least-cap-sinks", "paged-window-cap-sinks", "table-e4m3-window-cap", "lean-gate-lse"]
@@ -251,13 +288,22 @@ GROWING = {
     "merge-batch": lambda length: Merge(2, length - 999, 4, 64),
 }
 
-SPILL_BUDGETS = {"attend_lean": (38, 51)}
+# The latent kernel spills between segments, and hardly within one.
+SPILL_BUDGETS = {
+    "attend_lean": (16, 34),
+    "attend_latent": (145, 245),
+    "merge_lean": (0, 0),
+    "merge_few": (12, 20),
+    "merge_splits": (0, 0),
+}
 
 
 def compiled_calls(kernel, path):
     cases = [lean(), lean(kv_dtype=E4M3, **SCORE_OPTIONS), simple(kv_dtype=E4M3, scale_dtype=FP32)]
     if path == "hopper":
         cases += [lean(heads=32, head_size=64, dtype=FP16, kv_dtype=E5M2, index_dtype=torch.int64)]
+        cases += [lean(lengths=(2,) * 70, head_size=72), simple(**MLA | {"heads": 128}, kv_dtype=E4M3)]
+        cases += [simple(lengths=(2,) * 20, **MLA | {"heads": 128}), Attention("invariant", FEW, **MLA)]
     else:
         cases += [Attention("invariant", FEW, bias_reach=8, **MLA), Merge(2, 2, 4, 128)]
         cases += [Merge(2, 2, 4, 128, tokens=3)]

@@ -35,10 +35,11 @@ def parameters_of(function):
 
 
 def algorithms_run(lean, problem, **overrides):
-    names = []
-    with watching_launches(lambda launch: names.append(launch.name)):
+    launches = []
+    with watching_launches(launches.append):
         problem.call(lean, **overrides)
-    return [name for name in names if name in ("attend_lean", "attend_split")]
+    works = [launch.arguments["work"] for launch in launches if launch.name.startswith("attend_")]
+    return ["lean" if work.chunks is None else "invariant" if work.counts is None else "split" for work in works]
 
 
 @pytest.mark.parametrize("name", SGLANG_SIGNATURES)
@@ -57,18 +58,18 @@ def test_reference_adds_only_precision(lean, name):
 @pytest.mark.parametrize(
     ("case", "overrides", "algorithm"),
     [
-        (cases.lean(), {}, "attend_lean"),
-        (cases.lean(), {"enable_lean": 1}, "attend_lean"),
-        (cases.lean(), {"enable_lean": torch.tensor([True])}, "attend_lean"),
-        (cases.lean(bias_reach=40, **cases.SCORE_OPTIONS), {}, "attend_lean"),
-        (cases.lean(), {"enable_lean": None}, "attend_split"),
-        (cases.lean(), {"enable_lean": False}, "attend_split"),
-        (cases.lean(), {"lean_locks": None}, "attend_split"),
-        (cases.lean(**cases.GATE_AND_LSE), {}, "attend_lean"),
-        (BlockTable(()), {}, "attend_lean"),
-        (BlockTable((), splits=1), {}, "attend_split"),
-        (cases.simple(), {}, "attend_lean"),
-        (cases.simple(), {"batch_invariant": True}, "attend_split"),
+        (cases.lean(), {}, "lean"),
+        (cases.lean(), {"enable_lean": 1}, "lean"),
+        (cases.lean(), {"enable_lean": torch.tensor([True])}, "lean"),
+        (cases.lean(bias_reach=40, **cases.SCORE_OPTIONS), {}, "lean"),
+        (cases.lean(), {"enable_lean": None}, "split"),
+        (cases.lean(), {"enable_lean": False}, "split"),
+        (cases.lean(), {"lean_locks": None}, "split"),
+        (cases.lean(**cases.GATE_AND_LSE), {}, "lean"),
+        (BlockTable(()), {}, "lean"),
+        (BlockTable((), splits=1), {}, "invariant"),
+        (cases.simple(), {}, "lean"),
+        (cases.simple(), {"batch_invariant": True}, "invariant"),
     ],
 )
 @pytest.mark.slow
@@ -112,7 +113,12 @@ def test_decode_attention_reads_an_mla_cache_once(lean, draw):
     with watching_launches(launches.append):
         for v_cache in (values, values.clone(), keys[..., 64:], values):
             problem.call(lean, v_cache=v_cache)
-    assert [launch.arguments["FORM"].lead_is_value for launch in launches[::2]] == [True, False, False, True]
+    assert [launch.name == "attend_latent" or launch.arguments["FORM"].lead_is_value for launch in launches[::2]] == [
+        True,
+        False,
+        False,
+        True,
+    ]
 
 
 @pytest.mark.slow
@@ -126,10 +132,15 @@ def test_decode_attention_defaults(lean, draw):
 
 
 @pytest.mark.parametrize("route", ["split", "invariant"])
+@pytest.mark.parametrize(
+    "model",
+    [{"heads": 4, "kv_heads": 1}, pytest.param(cases.MLA | {"heads": 40}, marks=pytest.mark.gpu)],
+    ids=["gqa", "mla"],
+)
 @pytest.mark.slow
-def test_bits_do_not_depend_on_the_neighbours(lean, draw, device, route):
-    lengths = (3000, 0, 1777, *range(200)) if device == "cuda" else (40, 0, 150)
-    problem = draw(Attention(route, lengths, heads=4, kv_heads=1, splits=3, **cases.SCORE_OPTIONS))
+def test_bits_do_not_depend_on_the_neighbours(lean, draw, device, route, model):
+    lengths = (3000, 0, 17777, *range(200)) if device == "cuda" else (40, 0, 600)
+    problem = draw(Attention(route, lengths, splits=3, has_mla="layout" in model, **model, **cases.SCORE_OPTIONS))
     given = problem.arguments
     start, end = given["kv_indptr"][2:4].tolist()
 
@@ -142,6 +153,18 @@ def test_bits_do_not_depend_on_the_neighbours(lean, draw, device, route):
 
     for batched, single in zip(together, alone, strict=True):
         assert torch.equal(bits(batched[2:3]), bits(single))
+
+
+@pytest.mark.slow
+def test_rounds_of_requests_change_no_bit(lean, draw, path, fresh_plans, monkeypatch):
+    """Batch invariance takes them when its scratch would be too large."""
+    problem = draw(Attention("invariant", (600, 0, 30), heads=2, kv_heads=1, head_size=64))
+    with taking(path):
+        together = problem.call(lean)
+        monkeypatch.setattr(lean.decode.rounds, "_MOST_CHUNK_BYTES", 1)
+        lean._runtime.operation.forget_plans()
+        assert algorithms_run(lean, problem) == ["invariant"] * 3
+        assert all(map(torch.equal, together, problem.call(lean)))
 
 
 @pytest.mark.parametrize("route", ["lean", "split", "simple"])

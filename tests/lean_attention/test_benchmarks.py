@@ -11,6 +11,8 @@ from dropin import bench
 from dropin.project import ROOT
 from dropin.suites.lean_attention import benchmarks
 
+from . import cases
+
 
 @pytest.mark.parametrize(("splits", "names"), [(None, ["SGLang 8 splits"]), (2, ["SGLang 2 splits"])])
 def test_race_with_a_peer_of_sglangs_interface(lean, device, monkeypatch, set_timer, splits, names):
@@ -25,6 +27,18 @@ def test_race_with_a_peer_of_sglangs_interface(lean, device, monkeypatch, set_ti
     record = bench.race(lean, replace(workload, peers=workload.peers[:1]), re.compile("^$"))
 
     assert (list(record["peers"]), record["failed_peers"], record.get("wrong")) == (names, {}, None)
+
+
+@pytest.mark.slow
+def test_flash_mla_is_given_the_same_problem(lean, device, set_timer):
+    set_timer(1.0)
+    torch.manual_seed(0)
+    with torch.device(device):
+        workload = benchmarks.simple(lean, cases.simple(lengths=(70, 3), kv_dtype=cases.E4M3, **cases.MLA))
+
+    record = bench.race(lean, workload, re.compile("^$"))
+
+    assert (list(record["peers"]), record["failed_peers"], record.get("wrong")) == (["our flash-mla"], {}, None)
 
 
 @pytest.mark.parametrize("workload", ["uniform", "ragged", "ragged_fp8"])

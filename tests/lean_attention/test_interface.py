@@ -178,4 +178,4 @@ def test_a_token_without_a_page_is_not_written(lean, draw, device):
 @pytest.mark.parametrize("case", [Dense(1, 9), Dense(3, 9, "padded", "sliced"), Dense(2, 9, "least", queries=4)])
 def test_a_dense_step_is_two_launches_and_no_copy(lean, draw, case):
     plan = plan_of(lean, draw(case))
-    assert [step.name for step in plan.steps] == ["attend_lean", "merge_lean"]
+    assert [step.name for step in plan.steps] in (["attend_lean", "merge_lean"], ["attend_lean", "merge_few"])

@@ -65,13 +65,13 @@ def test_a_merges_plan_is_right_for_more_states(lean, draw, fresh_plans):
     [
         (small("lean"), None),
         (small("split"), "this call is split-K"),
-        (small("invariant"), "this call is split-K"),
+        (small("invariant"), None),
+        (small("split", has_mla=True, **cases.MLA), None),
         (small("lean", dtype=cases.FP32), "q is float32"),
-        (small("simple", value_size=64), "128 and 64 channels"),
+        (small("simple", value_size=256), "128 and 256 channels"),
         (small("lean", bias_reach=3), "score_mod"),
-        (small("lean", has_mla=True), "has_mla"),
         (small("lean", kv_dtype=cases.E4M3FNUZ), "float8_e4m3fnuz"),
-        (small("lean", layout="unaligned"), "queries' address or strides (393, 131, 1)"),
+        (small("lean", layout="unaligned"), "multiples of 4 bytes"),
     ],
 )
 def test_explain_says_why_hopper_declines(lean, draw, monkeypatch, case, reason):

@@ -35,7 +35,7 @@ def test_from_pretrained_decodes_on_the_kernel(name, device, tmp_path):
     model = type(stock).from_pretrained(tmp_path, attn_implementation=name, allow_all_kernels=True).to(device)
     with counting_launches() as launches:
         logits = generated_logits(model, inputs)
-    assert launches == {"attend_lean": 1, "merge_lean": 1}
+    assert launches in ({"attend_lean": 1, merge: 1} for merge in ("merge_lean", "merge_few"))
     assert_close(logits, generated_logits(stock, inputs))
 
 

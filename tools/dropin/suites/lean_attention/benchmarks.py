@@ -4,15 +4,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
+from typing import Any
 
 import torch
 
+from ...loading import load
 from ...problem import Problem
 from ...workload import Call, Peer, Workload
 from .cases import Attention, Route, forward_problem
 from .inputs import lean_buffers, split_k_buffers
+from .model_caches import Dense, Paged
 
 _HEAD_SIZE = 128
+_PAGE_SIZE = 64
 _SPLITS = (8, 64)
 _SGLANG = "sglang.kernels.ops.attention.decode_attention"
 _FLASHINFER_WORKSPACE_BYTES = 256 << 20
@@ -72,24 +76,70 @@ def decode(
     return replace(workload, most_distance=0.1) if k.element_size() == 1 else workload
 
 
+def _bind_flash_mla(_: ModuleType, problem: Problem) -> Call:
+    """It gets the same keys in pages of 64, and in q's dtype: its dense FP8 decode needs FP8 queries."""
+    given, mla = problem.arguments, load("flash-mla")
+    q, bounds = given["q"], given["kv_indptr"]
+    lengths = bounds.diff()
+    with q.device:
+        pages = -(-lengths // _PAGE_SIZE)
+        table = (pages.cumsum(0) - pages)[:, None] + torch.arange(int(pages.max()))
+        request, token = (torch.arange(int(lengths.max())) < lengths[:, None]).nonzero(as_tuple=True)
+        cache = q.new_zeros(int(pages.sum()), _PAGE_SIZE, *given["k_cache"].shape[1:])
+    slots = given["kv_indices"][bounds[request] + token]
+    keys = given["k_cache"].float()[slots] * given["v_scale"]
+    cache[table[request, token // _PAGE_SIZE], token % _PAGE_SIZE] = keys.to(q.dtype)
+    scale = given["sm_scale"] * given["k_scale"] / given["v_scale"]
+    arguments = q[:, None], cache, table.int(), lengths, given["v_cache"].shape[2], mla.get_mla_metadata()[0]
+    return lambda: [mla.flash_mla_with_kvcache(*arguments, softmax_scale=scale)[0][:, 0]]
+
+
+def _bind_cudnn(attention: ModuleType, problem: Problem) -> Call:
+    q, k, v, scale = (problem.arguments[name] for name in ("q", "k_cache", "v_cache", "sm_scale"))
+
+    def attend() -> list[torch.Tensor]:
+        with attention.sdpa_kernel(attention.SDPBackend.CUDNN_ATTENTION):
+            out = torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=True)
+        return [out.transpose(1, 2)]
+
+    return attend
+
+
+def _workload(problem: Problem, case: Any, tokens: int, peers: Sequence[Peer] = ()) -> Workload:
+    widths, cache = case.head_size + (case.value_size or case.head_size), problem.arguments["k_cache"]
+    is_latent = cache.data_ptr() == problem.arguments["v_cache"].data_ptr()
+    token_bytes = case.kv_heads * (case.head_size if is_latent else widths) * cache.element_size()
+    return Workload(problem, flops=2 * tokens * case.heads * widths, bytes=tokens * token_bytes, peers=peers)
+
+
 def simple(kernel: ModuleType, case: Attention) -> Workload:
-    """`decode_attention`, which has no peer."""
-    problem = case.build(kernel)
-    tokens, widths = sum(case.lengths), case.head_size + (case.value_size or case.head_size)
-    token_bytes = case.kv_heads * (case.head_size if case.layout == "mla" else widths) * case.dtype.itemsize
-    return Workload(problem, flops=2 * tokens * case.heads * widths, bytes=tokens * token_bytes, peers=[])
+    """`decode_attention`, which for MLA has our own flash-mla beside it."""
+    is_latent = (case.layout, case.head_size, case.route) == ("mla", 576, "simple")
+    peers = [Peer("our flash-mla", "dropin", _bind_flash_mla)] if is_latent else []
+    return _workload(case.build(kernel), case, sum(case.lengths), peers)
+
+
+def dense(kernel: ModuleType, case: Dense) -> Workload:
+    peers = [Peer("SDPA cuDNN", "torch.nn.attention", _bind_cudnn)]
+    return _workload(case.build(kernel), case, case.batch * case.tokens, peers)
+
+
+def paged(kernel: ModuleType, case: Paged) -> Workload:
+    return _workload(case.build(kernel), case, sum(case.lengths))
 
 
 def _simple_cases() -> dict[str, Callable[[ModuleType], Workload]]:
-    """Lean beside split-K, mostly at head sizes that the Hopper kernel does not take."""
+    """Lean beside batch invariance."""
     mla = partial(Attention, "simple", kv_heads=1, head_size=576, value_size=512, layout="mla")
     models = {
         "d128": partial(Attention, "simple", heads=32, kv_heads=8),
         "d256": partial(Attention, "simple", heads=16, kv_heads=4, head_size=256),
         "mla-h16": partial(mla, heads=16),
         "mla-h128": partial(mla, heads=128),
+        "mla-h16-fp8": partial(mla, heads=16, kv_dtype=torch.float8_e4m3fn),
+        "mla-h128-fp8": partial(mla, heads=128, kv_dtype=torch.float8_e4m3fn),
     }
-    batches = {"b1-32k": [32768], "b64-2k": [2048] * 64, "ragged": _RAGGED}
+    batches = {"b1-32k": [32768], "b64-2k": [2048] * 64, "b64-4k": [4096] * 64, "ragged": _RAGGED}
     return {
         f"simple-{model}-{batch}{suffix}": partial(simple, case=replace(make(lengths), route=route))
         for model, make in models.items()

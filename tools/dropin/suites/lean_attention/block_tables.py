@@ -9,7 +9,7 @@ import torch
 
 from ...parity import Tolerance
 from ...problem import Problem
-from .cases import LSE_TOLERANCE, output_tolerance
+from .cases import LSE_TOLERANCE, output_tolerance, suits_hopper
 from .inputs import fill_slots, make_pools, nans
 
 
@@ -76,5 +76,5 @@ class BlockTable:
             "sliding_window": self.window,
         }
         outputs: dict[str, Tolerance | None] = {"o": output_tolerance(self.dtype), "lse": LSE_TOLERANCE}
-        fast = self.splits > 1 and self.dtype != torch.float32 and not is_mla and self.head_size in (64, 128)
+        fast = suits_hopper((self.head_size, value_size), self.dtype, self.kv_dtype, is_mla)
         return Problem("decode_attention_fwd_paged", arguments, outputs, self.dtype, fast=fast, in_place=True)

@@ -25,6 +25,15 @@ def output_tolerance(dtype: torch.dtype) -> Tolerance:
     return Tolerance(dtype, absolute=math.inf, relative=0.0, cosine=1e-5)
 
 
+def suits_hopper(
+    sizes: tuple[int, int], dtype: torch.dtype, kv_dtype: torch.dtype | None = None, from_keys: bool = False
+) -> bool:
+    """Whether it has a kernel for contiguous keys and values of these channels."""
+    is_latent = from_keys and sizes[1] in (256, 512) and sizes[0] - sizes[1] in (0, 32, 64)
+    is_narrow = all(size <= 128 and size * (kv_dtype or dtype).itemsize % 4 == 0 for size in sizes)
+    return dtype != torch.float32 and (is_latent or is_narrow)
+
+
 def forward_problem(function: str, fast: bool | None, **arguments: Any) -> Problem:
     """A call of one of SGLang's entry points."""
     outputs: dict[str, Tolerance | None] = {"o": output_tolerance(arguments["o"].dtype)}
@@ -79,13 +88,17 @@ class Attention:
 
     @property
     def _takes_fast_path(self) -> bool:
-        return (
-            self.route in ("lean", "simple")
-            and self.dtype != torch.float32
-            and self.kv_dtype != torch.float8_e4m3fnuz
-            and (self.head_size, self._out_shape[2]) in ((64, 64), (128, 128))
-            and not (self.bias_reach or self.has_mla or self.layout == "unaligned")
-        )
+        is_split = self.route not in ("lean", "simple", "invariant")
+        if self.route in ("simple", "invariant"):
+            from_keys = self.layout == "mla" and (self._out_shape[2] < self.head_size or self.head_size == 512)
+        else:
+            from_keys = (
+                self.has_mla and self.route != "normal" and (self.route != "split" or self.heads > self.kv_heads)
+            )
+        sizes = self.head_size, self._out_shape[2]
+        if self.kv_dtype == torch.float8_e4m3fnuz or self.bias_reach or self.layout == "unaligned":
+            return False
+        return suits_hopper(sizes, self.dtype, self.kv_dtype, from_keys) and (not is_split or max(sizes) > 128)
 
     def _inputs(self) -> dict[str, Any]:
         batch, heads, value_size = self._out_shape

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...parity import Tolerance
 from ...problem import Problem
-from .cases import LSE_TOLERANCE, output_tolerance
+from .cases import LSE_TOLERANCE, output_tolerance, suits_hopper
 from .inputs import nans
 
 
@@ -29,10 +29,6 @@ class _Heads:
     @property
     def sizes(self) -> tuple[int, int]:
         return self.head_size, self.value_size or self.head_size
-
-    @property
-    def suits_hopper(self) -> bool:
-        return self.dtype != torch.float32 and self.sizes in ((64, 64), (128, 128))
 
     def draw(self, *shape: int) -> Tensor:
         return torch.randn(shape).to(self.dtype)
@@ -65,7 +61,7 @@ class Dense(_Heads):
             arguments | {"mask": self._mask()} | scoring,
             {"out": output_tolerance(self.dtype)},
             self.dtype,
-            fast=self.suits_hopper and self.mask != "by-head" and self.tokens > 0,
+            fast=suits_hopper(self.sizes, self.dtype) and self.mask != "by-head" and self.tokens > 0,
         )
 
     def _cache(self, size: int) -> Tensor:
@@ -125,5 +121,10 @@ class Paged(_Heads):
         outputs |= {"k_cache": None, "v_cache": None}
         updated = ("k_cache", "v_cache")
         return Problem(
-            "flash_attn_with_kvcache", arguments, outputs, self.dtype, fast=self.suits_hopper, updated=updated
+            "flash_attn_with_kvcache",
+            arguments,
+            outputs,
+            self.dtype,
+            fast=suits_hopper(self.sizes, self.dtype),
+            updated=updated,
         )

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._runtime import Operand, Strided, cdiv, next_power_of_2, unaligned, varying
+from .._runtime import Operand, Strided, cdiv, is_aligned, next_power_of_2, unaligned, varying
 from .call import Call
-from .schedule import TILE_HEADS, Work, divide_programs
+from .schedule import Tiling
 
 
 class Inputs(NamedTuple):
@@ -42,28 +42,36 @@ class Outputs(NamedTuple):
 
 
 class Partials(NamedTuple):
-    """Lean's scratch. A program's first record is a request, its second a tile, its third a number of followers."""
+    """Lean's scratch. It has a row for each program."""
 
     logs: Any
-    records: Any
+    records: Any  # of requests that are left unfinished; see `results`
     outputs: Any
-
-
-class LeanArguments(NamedTuple):
-    """Those that both paths' kernels take."""
-
-    inputs: Inputs
-    outputs: Outputs
-    partials: Partials
-    work: Work
 
 
 def channels_for(dim: int) -> int:
     return next_power_of_2(max(dim, 16))
 
 
-def count_tiles(call: Call) -> int:
-    return call.operands.k.shape[1] * cdiv(call.group, TILE_HEADS.value)
+def alignment_of(call: Call) -> int:
+    """The most bytes, up to 16, on a multiple of which every row of queries, keys and values starts."""
+    given = call.operands
+    tensors = (given.q, given.k) if call.values_from_keys else (given.q, given.k, given.v)
+    between = call.dense[1:3] if call.dense else ()
+    alignment = 16
+    for x in tensors:
+        while not is_aligned(x, 0, alignment):
+            alignment //= 2
+        steps = [stride for size, stride in zip(x.shape[:2], x.strides, strict=False) if stride % 16 and size > 1]
+        # A plan already watches whether a stride is a multiple of 16, so only the others add to its guards.
+        for stride in steps + [stride for stride in between if stride % 16]:
+            while stride * x.element_size() % alignment:
+                alignment //= 2
+    return alignment
+
+
+def count_tiles(call: Call, tiling: Tiling) -> int:
+    return call.operands.k.shape[1] // tiling.kv_heads * cdiv(call.group * tiling.kv_heads, tiling.heads)
 
 
 def inputs_of(call: Call) -> Inputs:
@@ -124,12 +132,3 @@ def outputs_of(call: Call) -> Outputs:
 def _by_head(x: Operand) -> Strided:
     """A thread touches one element of it, so its alignment is worth no variant."""
     return Strided(unaligned(x), (varying(x.strides[0]),))
-
-
-def lean_arguments(call: Call) -> tuple[LeanArguments, int]:
-    """With the number of programs, which is 0 for an empty output."""
-    logs, records, outputs = call.algorithm
-    batch, tiles = call.out.shape[0], count_tiles(call)
-    programs, per_tile = divide_programs(logs.shape[0], tiles) if batch and tiles else (0, 1)
-    partials, work = Partials(logs, records.view(torch.int32), outputs), Work(batch, tiles, per_tile)
-    return LeanArguments(inputs_of(call), outputs_of(call), partials, work), programs

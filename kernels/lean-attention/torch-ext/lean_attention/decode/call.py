@@ -81,7 +81,11 @@ class Lean(NamedTuple):
 
 
 class SplitK(NamedTuple):
-    counts: Operand | None  # each request's chunks; None for all that `attn_logits` has room for
+    counts: Operand  # each request's chunks
+
+
+class Invariant(NamedTuple):
+    """Split-K whose chunks follow from each request's length, on scratch that the path allocates."""
 
 
 class Gate(NamedTuple):
@@ -107,9 +111,9 @@ class Call(NamedTuple):
     operands: "Operands"
     values_from_keys: bool  # then v gives only Dv
     out: Operand  # [B, H, Dv]
-    attn_logits: Operand  # [>= B, H, splits, Dv]
-    attn_lse: Operand  # addressed at attn_logits' offsets divided by Dv
-    algorithm: Any  # a `Lean` or a `SplitK`
+    attn_logits: Any  # [>= B, H, splits, Dv]; for an `Invariant`, this and the next are None
+    attn_lse: Any  # addressed at attn_logits' offsets divided by Dv
+    algorithm: Any  # a `Lean`, a `SplitK` or an `Invariant`
     lse_counts_sink: bool
     dense: Dense | None = None
     lse_out: Operand | None = None  # [B, H], for the log-sum-exp over all of a request's tokens

@@ -8,15 +8,12 @@ from torch import Tensor
 from .._ops import add_op_namespace_prefix, ops
 from .._runtime import AnyTensor, Operand, Operation, Paths, Plan, check_integer, check_number, checked_flag
 from .buffers import check_buffers, check_gate, check_lean_scratch
-from .call import NO_LEAN, Call, Decode, Dense, Forward, Gate, Lean, SplitK
+from .call import NO_LEAN, Call, Decode, Dense, Forward, Gate, Invariant, Lean, SplitK
 from .gates import _LEAN_BLOCK_M
 from .operands import OPERANDS_SCHEMA, Operands, check_operands
 from .scales import on_device
 
 _PATHS = Paths(__package__, "hopper", "portable")
-
-# Batch invariance forbids choosing this by the batch. With 8 KV heads it gives one request 128 programs.
-_INVARIANT_SPLITS = 16
 
 
 def _pinned(call: Any) -> Any:
@@ -53,15 +50,13 @@ def _plan_decode(plan: Plan, call: Decode) -> Any:
     operands = _checked_decode(_pinned(call))
     q, k, v = operands.q, operands.k, operands.v
     out, lse = _outputs(q, v, call.out_dtype or q.dtype)
-    from_keys = lies_in_keys(v, k)
-    add_attention(
-        plan, operands, out, lse, from_keys=from_keys, splits=_INVARIANT_SPLITS if call.batch_invariant else None
-    )
+    add_attention(plan, operands, out, lse, from_keys=lies_in_keys(v, k), is_invariant=bool(call.batch_invariant))
     return (out, lse) if call.return_lse else out
 
 
 def lies_in_keys(v: Operand, k: Operand) -> bool:
-    return v.shape[2] < k.shape[2] and v.starts_with(k) and v.strides == k.strides
+    is_narrower_or_wide = v.shape[2] < k.shape[2] or v.shape[2] == k.shape[2] == 512  # MLA without RoPE
+    return is_narrower_or_wide and v.starts_with(k) and v.strides == k.strides
 
 
 def add_attention(
@@ -71,23 +66,20 @@ def add_attention(
     lse: Operand,
     *,
     from_keys: bool = False,
-    splits: int | None = None,
+    is_invariant: bool = False,
     dense: Dense | None = None,
 ) -> None:
     """Fill `out` [B, H, Dv] and a contiguous `lse` [B, H] from checked operands, on scratch of the plan's own.
 
-    It runs Lean, or with `splits` a split-K whose bits ignore the rest of the batch.
+    It runs Lean, or else a split-K whose bits ignore the rest of the batch.
     """
-    batch, heads, value_size = out.shape
-    algorithm: Lean | SplitK
-    if splits:
-        algorithm, attn_lse, lse_out = SplitK(None), lse.new_empty((batch, heads, splits)), lse
-    else:
-        splits, attn_lse, lse_out, rows = 1, lse, None, (plan.device.multiprocessors, _LEAN_BLOCK_M)
-        algorithm = Lean(lse.new_empty(rows), lse.new_empty(rows), lse.new_empty((*rows, value_size)))
-    attn_logits = lse.new_empty((batch, heads, splits, value_size))
-    buffers = out, attn_logits, attn_lse
-    _build(plan, Call(operands, from_keys, *buffers, algorithm, lse_counts_sink=True, dense=dense, lse_out=lse_out))
+    call = Call(operands, from_keys, out, None, None, Invariant(), lse_counts_sink=True, dense=dense, lse_out=lse)
+    if not is_invariant:
+        (batch, heads, value_size), rows = out.shape, (plan.device.multiprocessors, _LEAN_BLOCK_M)
+        lean = Lean(lse.new_empty(rows), lse.new_empty(rows), lse.new_empty((*rows, value_size)))
+        attn_logits = lse.new_empty((batch, heads, 1, value_size))
+        call = call._replace(algorithm=lean, attn_logits=attn_logits, attn_lse=lse, lse_out=None)
+    _build(plan, call)
 
 
 def _trace_decode(call: Decode) -> Any:

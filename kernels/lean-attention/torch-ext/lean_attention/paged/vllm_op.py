@@ -25,8 +25,8 @@ def _plan(plan: Plan, call: PagedForward) -> None:
     v_factor = call.k_scale if call.is_mla else call.v_scale
     operands = operands._replace(kv_format=FP8_FORMATS.get(k.dtype, ""), k_factor=call.k_scale, v_factor=v_factor)
     # vLLM asks for batch invariance by asking for one split.
-    splits = 1 if call.num_kv_splits == 1 else None
-    add_attention(plan, operands, call.o, call.lse, from_keys=call.is_mla or lies_in_keys(v, k), splits=splits)
+    from_keys, is_invariant = call.is_mla or lies_in_keys(v, k), call.num_kv_splits == 1
+    add_attention(plan, operands, call.o, call.lse, from_keys=from_keys, is_invariant=is_invariant)
 
 
 def _trace(call: PagedForward) -> None:

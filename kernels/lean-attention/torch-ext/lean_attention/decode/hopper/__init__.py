@@ -1,1 +1,1 @@
-"""The Gluon path for Hopper: Lean with keys and values streamed through registers."""
+"""The Gluon path for Hopper: keys and values streamed through registers, or MLA's through shared memory."""

@@ -1,4 +1,4 @@
-"""Lean on Hopper. Warps share no memory and meet only when a segment ends.
+"""The streaming kernel. Warps share no memory and meet only when a segment ends.
 
 A program walks its segments in steps, and requests the next step's keys as soon as it has used this
 one's, and likewise its values, even across the end of a request. So loads are in flight all the
@@ -15,8 +15,8 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from ..._runtime import Strided
 from ..._runtime.ptx import uniform
 from ..arguments import Inputs, Outputs, Partials
-from ..results import forget_record, store_segment
-from ..schedule import Schedule, Segment, Work, first_segment, heads_of, is_live, next_segment, tokens_of
+from ..results import store_segment, write_rows
+from ..schedule import TILE_HEADS, Schedule, Segment, Work, heads_of, is_live, next_segment
 from ..scores import LOG2E, apply_mask, finite_shift, heat_of, read_factor, read_mask, scores_of
 from .operands import (
     count_along,
@@ -24,23 +24,28 @@ from .operands import (
     key_layout,
     key_operand,
     load_rows,
-    load_tokens,
     product_layout,
     query_operand,
+    spread_slots,
     to_float16,
     unpack,
     value_layout,
     value_operand,
     weight_operand,
 )
+from .start import begin
 
 # Weights are this many powers of two larger, which keeps small ones clear of float16's subnormals.
 WEIGHT_SHIFT = constexpr(14.0)
 
 
 class Form(NamedTuple):
-    dim: int
-    heads: int  # 8 or 16
+    dim: int  # 64 or 128, to which the next two are padded
+    key_size: int
+    value_size: int
+    alignment: int  # of rows, in bytes
+    kv_heads: int  # in a tile. Neighbouring warps take them in turn, with the same tokens
+    heads: int  # 8 or 16, for each KV head
     tokens: int  # for each warp in one step
     key_run: int  # the channels that a lane loads at once
     value_run: int
@@ -51,7 +56,6 @@ class Form(NamedTuple):
 class Step(NamedTuple):
     segment: Segment
     token: Any  # the step's first, in its request
-    last: Any  # one past the segment's last
     kv_head: Any
     is_first: Any
     is_live: Any
@@ -59,17 +63,17 @@ class Step(NamedTuple):
 
 @gluon.jit
 def _first_step(schedule: Schedule, segment: Segment, group: tensor) -> Step:
-    first, last = tokens_of(schedule, segment)
     live = is_live(schedule, segment)
-    return Step(segment, first, last, heads_of(gl.where(live, segment.tile, 0), group)[0], gl.to_tensor(True), live)
+    kv_head = heads_of(gl.where(live, segment.tile, 0), group, TILE_HEADS)[0]
+    return Step(segment, segment.first, kv_head, gl.to_tensor(True), live)
 
 
 @gluon.jit
 def _next_step(schedule: Schedule, step: Step, group: tensor, SIZE: constexpr) -> Step:
-    if step.is_live & (step.last - step.token <= SIZE):
+    if step.is_live & (step.segment.last - step.token <= SIZE):
         step = _first_step(schedule, next_segment(schedule, step.segment), group)
     else:
-        step = Step(step.segment, step.token + SIZE, step.last, step.kv_head, gl.to_tensor(False), step.is_live)
+        step = Step(step.segment, step.token + SIZE, step.kv_head, gl.to_tensor(False), step.is_live)
     return step
 
 
@@ -79,25 +83,30 @@ def _read_slots(inputs: Inputs, step: Step, FORM: constexpr) -> tensor:
     WARPS: constexpr = gl.num_warps()
     LAYOUT: constexpr = gl.BlockedLayout([1, 1], [1, 32], [WARPS, 1], [1, 0])
     warp = gl.arange(0, WARPS, gl.SliceLayout(1, LAYOUT))[:, None]
-    ahead = warp * FORM.tokens + gl.arange(0, FORM.tokens, gl.SliceLayout(0, LAYOUT))[None, :]
+    ahead = warp // FORM.kv_heads * FORM.tokens + gl.arange(0, FORM.tokens, gl.SliceLayout(0, LAYOUT))[None, :]
     if inputs.indices is None:
-        tokens = step.token + gl.minimum(ahead, step.last - step.token - 1)
-        return gl.where(step.is_live & (step.last > step.token), tokens, 0)
+        tokens = step.token + gl.minimum(ahead, step.segment.last - step.token - 1)
+        return gl.where(step.is_live & (step.segment.last > step.token), tokens, 0)
     else:
-        indices = inputs.indices + step.segment.begin + step.token + gl.minimum(ahead, step.last - step.token - 1)
-        return gl.load(indices, step.is_live & (step.last > step.token), 0).to(gl.int32)
+        indices = (
+            inputs.indices + step.segment.begin + step.token + gl.minimum(ahead, step.segment.last - step.token - 1)
+        )
+        return gl.load(indices, step.is_live & (step.segment.last > step.token), 0).to(gl.int32)
 
 
 @gluon.jit
 def _load_cache(
-    inputs: Inputs, cache: Strided, slots: tensor, step: Step, LAYOUT: constexpr, WORDS: constexpr
+    inputs: Inputs, cache: Strided, slots: tensor, step: Step, LAYOUT: constexpr, SIZE: constexpr, FORM: constexpr
 ) -> tensor:
     """Even a step that is not live has a request of the batch, so its sequence exists."""
+    head = step.kv_head * FORM.kv_heads
+    if FORM.kv_heads > 1:
+        head += count_along(0, gl.num_warps(), LAYOUT) % FORM.kv_heads
     if inputs.indices is None:
         first = cache.data + (step.segment.request // inputs.queries).to(gl.int64) * cache.strides[2]
-        return load_tokens(Strided(first, cache.strides), slots, step.kv_head, LAYOUT, WORDS)
+        return load_rows(Strided(first, cache.strides), spread_slots(slots, LAYOUT), head, LAYOUT, SIZE, FORM)
     else:
-        return load_tokens(cache, slots, step.kv_head, LAYOUT, WORDS)
+        return load_rows(cache, spread_slots(slots, LAYOUT), head, LAYOUT, SIZE, FORM)
 
 
 @gluon.jit
@@ -105,57 +114,70 @@ def _load_mask(inputs: Inputs, step: Step, FORM: constexpr) -> tensor:
     """[warps, tokens, 1], laid out as the scores are."""
     WARPS: constexpr = gl.num_warps()
     LAYOUT: constexpr = product_layout(WARPS)
-    ahead = count_along(0, WARPS, LAYOUT) * FORM.tokens + count_along(1, FORM.tokens, LAYOUT)
-    exists = step.is_live & (ahead < step.last - step.token)
+    ahead = count_along(0, WARPS, LAYOUT) // FORM.kv_heads * FORM.tokens + count_along(1, FORM.tokens, LAYOUT)
+    exists = step.is_live & (ahead < step.segment.last - step.token)
     return read_mask(inputs, step.segment.request, step.token + ahead, exists, None)
 
 
 @gluon.jit
 def _load_queries(inputs: Inputs, step: Step, FORM: constexpr) -> tensor:
     LAYOUT: constexpr = key_layout(gl.num_warps(), FORM.key_run // 2)
-    _, first_head, heads = heads_of(gl.where(step.is_live, step.segment.tile, 0), inputs.group)
-    head = first_head + gl.minimum(count_along(1, FORM.heads, LAYOUT), heads - 1)
-    request = step.segment.request + 0 * count_along(0, gl.num_warps(), LAYOUT)
-    return load_rows(inputs.q, request, head, LAYOUT, FORM.dim // 2)
+    tile, warp = gl.where(step.is_live, step.segment.tile, 0), count_along(0, gl.num_warps(), LAYOUT)
+    _, first_head, heads = heads_of(tile, inputs.group * FORM.kv_heads, TILE_HEADS)
+    head = gl.minimum(count_along(1, FORM.heads, LAYOUT), gl.minimum(heads, inputs.group) - 1)
+    head += first_head + warp % FORM.kv_heads * inputs.group
+    return load_rows(inputs.q, step.segment.request, head, LAYOUT, FORM.key_size, FORM)
 
 
 @gluon.jit
 def _uniform_segment(segment: Segment) -> Segment:
     """So that the walk through the steps can use uniform registers."""
-    tile, request, begin, length, anchor = segment
+    tile, request, place, length, anchor, first, last, row, split = segment
     high, low = uniform((anchor >> 32).to(gl.int32)), uniform(anchor.to(gl.int32))
     anchor = high.to(gl.int64) << 32 | low.to(gl.uint32).to(gl.int64)
-    return Segment(uniform(tile), uniform(request), uniform(begin), uniform(length), anchor)
+    return Segment(
+        uniform(tile),
+        uniform(request),
+        uniform(place),
+        uniform(length),
+        anchor,
+        uniform(first),
+        uniform(last),
+        row,
+        split,
+    )
 
 
 @gluon.jit
-def _combine_warps(out: tensor, top: tensor, total: tensor) -> Any:
+def _combine_warps(out: tensor, top: tensor, total: tensor, KV_HEADS: constexpr) -> Any:
     """From [warps, heads, channels] and twice [warps, 1, heads] to the normalised output and its log-sum-exp."""
     WARPS: constexpr = out.shape[0]
-    HEADS: constexpr = out.shape[1]
+    PARTS: constexpr = WARPS // KV_HEADS
+    HEADS: constexpr = out.shape[1] * KV_HEADS
     DIM: constexpr = out.shape[2]
     RUN: constexpr = min(4, HEADS * DIM // (32 * WARPS))
-    LANES: constexpr = min(DIM // RUN, 32)
-    SUMMING: constexpr = gl.BlockedLayout(
-        [1, 1, RUN], [1, 32 // LANES, LANES], [1, WARPS * LANES * RUN // DIM, DIM // (LANES * RUN)], [2, 1, 0]
-    )
+    LANES: constexpr = 32 * WARPS // HEADS  # a thread has one head, and so little to do for its sink and its log
+    SUMMING: constexpr = gl.BlockedLayout([1, 1, RUN], [1, 32 // LANES, LANES], [1, WARPS, 1], [2, 1, 0])
+    out, top, total = out.reshape([PARTS, HEADS, DIM]), top.reshape([PARTS, HEADS, 1]), total.reshape([PARTS, HEADS, 1])
     outs = gl.allocate_shared_memory(gl.float32, out.shape, gl.SwizzledSharedLayout(4, 2, 4, [2, 1, 0]), out)
     PLAIN: constexpr = gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0])
-    tops = gl.allocate_shared_memory(gl.float32, [WARPS, HEADS, 1], PLAIN, top.permute((0, 2, 1)))
-    totals = gl.allocate_shared_memory(gl.float32, [WARPS, HEADS, 1], PLAIN, total.permute((0, 2, 1)))
+    tops = gl.allocate_shared_memory(gl.float32, top.shape, PLAIN, top)
+    totals = gl.allocate_shared_memory(gl.float32, total.shape, PLAIN, total)
     top = tops.load(SUMMING)
     shift = finite_shift(gl.max(top, 0, keep_dims=True))
     factors = gl.exp2(top - shift)
     total = gl.sum(totals.load(SUMMING) * factors, 0)
     out = gl.sum(outs.load(SUMMING) * factors, 0)
     # A request without tokens has read slot 0, which may hold anything.
-    return gl.where(total == 0.0, 0.0, out / total), (gl.max(top, 0) + gl.log2(total * 2.0**-WEIGHT_SHIFT)) / LOG2E
+    return gl.where(total == 0.0, 0.0, out * (1.0 / total)), (
+        gl.max(top, 0) + gl.log2(total * 2.0**-WEIGHT_SHIFT)
+    ) / LOG2E
 
 
 @gluon.jit(do_not_specialize=["work"])
 def attend_lean(inputs: Inputs, outputs: Outputs, partials: Partials, work: Work, FORM: constexpr) -> None:
     WARPS: constexpr = gl.num_warps()
-    STEP: constexpr = WARPS * FORM.tokens
+    STEP: constexpr = WARPS // FORM.kv_heads * FORM.tokens
     PRODUCTS: constexpr = product_layout(WARPS)
     PER_WORD: constexpr = 2 if FORM.kv_format == "" else 4
     WORDS: constexpr = FORM.dim // PER_WORD
@@ -168,18 +190,16 @@ def attend_lean(inputs: Inputs, outputs: Outputs, partials: Partials, work: Work
     QUERY_TYPE: constexpr = inputs.q.data.dtype.element_ty
     OPERAND_TYPE: constexpr = QUERY_TYPE if KV_FORMAT == "" else gl.float16
 
-    gl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], gl.int32, False, 1)
-    forget_record(partials)
-    lanes = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
-    schedule, segment = first_segment(inputs.indptr, work, lanes)
-    segment = _uniform_segment(segment)
-    step = _first_step(schedule, segment, inputs.group)
+    span, share, segment = begin(inputs.indptr, partials, work)
+    schedule, segment = Schedule(inputs.indptr, work, span, share), _uniform_segment(segment)
+    group = inputs.group * FORM.kv_heads
+    step = _first_step(schedule, segment, group)
     slots = _read_slots(inputs, step, FORM)
     q = _load_queries(inputs, step, FORM)
-    following = _next_step(schedule, step, inputs.group, STEP)
+    following = _next_step(schedule, step, group, STEP)
     next_slots = _read_slots(inputs, following, FORM)
-    k = _load_cache(inputs, inputs.k, slots, step, KEYS, WORDS)
-    v = _load_cache(inputs, inputs.v, slots, step, VALUES, WORDS)
+    k = _load_cache(inputs, inputs.k, slots, step, KEYS, FORM.key_size, FORM)
+    v = _load_cache(inputs, inputs.v, slots, step, VALUES, FORM.value_size, FORM)
     if inputs.mask is not None:
         entries = _load_mask(inputs, step, FORM)
 
@@ -189,7 +209,7 @@ def attend_lean(inputs: Inputs, outputs: Outputs, partials: Partials, work: Work
     unscale = gl.full_like(top, 1.0)
     k_factor, heat = read_factor(inputs.k_factor), 1.0
     while step.is_live:
-        slots, after = next_slots, _next_step(schedule, following, inputs.group, STEP)
+        slots, after = next_slots, _next_step(schedule, following, group, STEP)
         next_slots = _read_slots(inputs, after, FORM)
         if step.is_first:
             heat = heat_of(inputs, step.segment.length) * LOG2E
@@ -200,16 +220,16 @@ def attend_lean(inputs: Inputs, outputs: Outputs, partials: Partials, work: Work
         products = gl.zeros([WARPS, TOKENS, HEADS], gl.float32, PRODUCTS)
         queries = query_operand(unpack(q, OPERAND_TYPE, ""), FORM.key_run)
         products = mma_v2(key_operand(unpack(k, OPERAND_TYPE, KV_FORMAT), FORM.key_run), queries, products)
-        k = _load_cache(inputs, inputs.k, slots, following, KEYS, WORDS)
+        k = _load_cache(inputs, inputs.k, slots, following, KEYS, FORM.key_size, FORM)
         if following.is_first:
             q = _load_queries(inputs, following, FORM)
 
-        ahead = count_along(0, WARPS, PRODUCTS) * TOKENS + count_along(1, TOKENS, PRODUCTS)
+        ahead = count_along(0, WARPS, PRODUCTS) // FORM.kv_heads * TOKENS + count_along(1, TOKENS, PRODUCTS)
         scores = scores_of(inputs, products * unscale, k_factor, heat, FORM.has_cap)
         if inputs.mask is not None:
             scores = apply_mask(scores, entries, LOG2E)
             entries = _load_mask(inputs, following, FORM)
-        scores = gl.where(ahead < step.last - step.token, scores, float("-inf"))
+        scores = gl.where(ahead < step.segment.last - step.token, scores, float("-inf"))
         new_top = gl.maximum(top, gl.max(scores, 1, keep_dims=True))
         shift = finite_shift(new_top)
         decay, weights = gl.exp2(top - shift), gl.exp2(scores - shift + WEIGHT_SHIFT)
@@ -218,12 +238,17 @@ def attend_lean(inputs: Inputs, outputs: Outputs, partials: Partials, work: Work
         total = total * decay + gl.convert_layout(lane_sums, PRODUCTS, assert_trivial=True)
         values = value_operand(unpack(v, OPERAND_TYPE, KV_FORMAT), FORM.value_run)
         out = mma_v2(values, weight_operand(weights.to(OPERAND_TYPE)), out * decay)
-        v = _load_cache(inputs, inputs.v, slots, following, VALUES, WORDS)
+        v = _load_cache(inputs, inputs.v, slots, following, VALUES, FORM.value_size, FORM)
 
-        if step.last - step.token <= STEP:
-            result, log = _combine_warps(in_channel_order(out, FORM.value_run), top, gl.sum(total, 1, keep_dims=True))
-            row = gl.arange(0, HEADS, gl.SliceLayout(1, result.type.layout))[:, None]
+        if step.segment.last - step.token <= STEP:
+            sums = in_channel_order(out, FORM.value_run), top, gl.sum(total, 1, keep_dims=True)
+            result, log = _combine_warps(*sums, FORM.kv_heads)
+            row = gl.arange(0, FORM.kv_heads * HEADS, gl.SliceLayout(1, result.type.layout))[:, None]
+            if FORM.kv_heads > 1:
+                row = gl.where(row % HEADS < inputs.group, row // HEADS * inputs.group + row % HEADS, group)
             channel = gl.arange(0, DIM, gl.SliceLayout(0, result.type.layout))[None, :]
-            store_segment(outputs, partials, schedule, step.segment, inputs.group, row, channel, result, log, DIM)
+            store_segment(
+                outputs, partials, schedule, step.segment, group, row, channel, result, log, FORM.value_size, write_rows
+            )
             out, top, total = gl.zeros_like(out), gl.full_like(top, float("-inf")), gl.zeros_like(total)
         step, following = following, after

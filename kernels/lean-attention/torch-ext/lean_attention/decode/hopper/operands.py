@@ -48,20 +48,30 @@ def count_along(AXIS: constexpr, SIZE: constexpr, LAYOUT: constexpr) -> tensor:
 
 
 @gluon.jit
-def load_rows(source: Strided, row: tensor, head: tensor, LAYOUT: constexpr, WORDS: constexpr) -> tensor:
-    """Rows as 32-bit words: LLVM would give narrower values a register each while they wait in a loop."""
+def load_rows(
+    source: Strided, row: tensor, head: tensor, LAYOUT: constexpr, SIZE: constexpr, FORM: constexpr
+) -> tensor:
+    """SIZE channels and then zeros, as 32-bit words: LLVM would give narrower values a register each in a loop."""
+    PER_WORD: constexpr = 32 // source.data.dtype.element_ty.primitive_bitwidth
+    WORDS: constexpr = FORM.dim // PER_WORD
+    ALIGNMENT: constexpr = FORM.alignment
+    word = count_along(2, WORDS, LAYOUT)
     start = (source.data + head.to(gl.int64) * source.strides[1]).to(gl.pointer_type(gl.int32))
-    start = (start + count_along(2, WORDS, LAYOUT)).to(source.data.dtype)
+    start = (start + word).to(source.data.dtype)
     pointers = (start + row.to(gl.int64) * source.strides[0]).to(gl.pointer_type(gl.int32))
-    return gl.load(gl.max_contiguous(gl.multiple_of(pointers, [16, 16, 16]), [1, 1, WORDS]))
+    pointers = gl.max_contiguous(gl.multiple_of(pointers, [ALIGNMENT, ALIGNMENT, ALIGNMENT]), [1, 1, WORDS])
+    if SIZE == FORM.dim:
+        return gl.load(pointers)
+    else:
+        return gl.load(pointers, word < SIZE // PER_WORD, 0)
 
 
 @gluon.jit
-def load_tokens(source: Strided, slots: tensor, head: tensor, LAYOUT: constexpr, WORDS: constexpr) -> tensor:
+def spread_slots(slots: tensor, LAYOUT: constexpr) -> tensor:
     """`slots` is [warps, tokens] with a token to a lane, from which shuffles hand each lane its rows."""
     ROWS: constexpr = gl.SliceLayout(2, LAYOUT)
     token = gl.arange(0, slots.shape[1], gl.SliceLayout(0, ROWS))[None, :] + gl.zeros(slots.shape, gl.int32, ROWS)
-    return load_rows(source, gl.gather(slots, token, 1)[:, :, None], head, LAYOUT, WORDS)
+    return gl.gather(slots, token, 1)[:, :, None]
 
 
 @gluon.jit
@@ -86,18 +96,32 @@ def unpack(words: tensor, DTYPE: constexpr, KV_FORMAT: constexpr) -> tensor:
 
 
 @gluon.jit
-def to_float16(words: tensor) -> gl.tuple:
+def float16_factors(exponent: tensor) -> gl.tuple:
     """FP8 widens to float16 in one instruction, so bfloat16 queries join it there, scaled by a power of two.
 
-    A head's largest value lands near 2**14. Those down to 2**-31 of it stay exact, which is far below what
-    a float32 sum can see. Returns the new words, and each head's factor back.
+    Given the exponent's field of a head's largest value, returns the factor that lands it near 2**14, and the one back.
+    Values down to 2**-31 of it stay exact, which is far below what a float32 sum can see.
     """
-    low, high = words << 16, words >> 16 << 16
-    exponent = gl.maximum(gl.max(gl.maximum(low >> 23 & 0xFF, high >> 23 & 0xFF), 2, keep_dims=True), 15)
-    factor = ((127 + 14 + 127 - exponent) << 23).to(gl.float32, bitcast=True)
-    scaled = (high.to(gl.float32, bitcast=True) * factor, low.to(gl.float32, bitcast=True) * factor)
-    words = gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $1, $2;", "=r,f,f", scaled, gl.int32, True, 1)
-    return words, ((exponent - 14) << 23).to(gl.float32, bitcast=True)
+    exponent = gl.maximum(exponent, 15)
+    there, back = (127 + 14 + 127 - exponent) << 23, (exponent - 14) << 23
+    return there.to(gl.float32, bitcast=True), back.to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def scale_to_float16(words: tensor, factor: tensor) -> tensor:
+    """Pairs of bfloat16 times a power of two, which is exact in their own type."""
+    PTX: constexpr = (
+        "{ .reg .b32 both, low, high; prmt.b32 both, $2, $2, 0x3232; mul.bf16x2 both, $1, both;"
+        "shl.b32 low, both, 16; and.b32 high, both, 0xFFFF0000; cvt.rn.f16x2.f32 $0, high, low; }"
+    )
+    return gl.inline_asm_elementwise(PTX, "=r,r,r", [words, factor.to(gl.int32, bitcast=True)], gl.int32, True, 1)
+
+
+@gluon.jit
+def to_float16(words: tensor) -> gl.tuple:
+    """From bfloat16, with each head's factor back."""
+    factor, back = float16_factors(gl.max(gl.maximum(words >> 7 & 0xFF, words >> 23 & 0xFF), 2, keep_dims=True))
+    return scale_to_float16(words, factor), back
 
 
 @gluon.jit

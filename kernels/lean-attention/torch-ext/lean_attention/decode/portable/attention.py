@@ -24,6 +24,7 @@ class Form(NamedTuple):
     converts_fp8: bool  # whether the GPU has an instruction that widens e4m3
     lead_is_value: bool
     has_cap: bool
+    alignment: int  # of rows, in bytes. Triton sees only whether a stride is a multiple of 16 elements
 
 
 @triton.jit
@@ -43,9 +44,13 @@ def _widen(codes: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _read(rows: tl.tensor, valid: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
+def _read(
+    rows: tl.tensor, valid: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr, FORM: tl.constexpr
+) -> tl.tensor:
     channel = START + tl.arange(0, WIDTH)[None, :]
-    return tl.load(rows + channel, valid if START + WIDTH <= DIM else valid & (channel < DIM), 0)
+    ALIGNMENT: tl.constexpr = FORM.alignment
+    pointers = tl.multiple_of(rows + channel, (ALIGNMENT, ALIGNMENT))
+    return tl.load(pointers, valid if START + WIDTH <= DIM else valid & (channel < DIM), 0)
 
 
 @triton.jit
@@ -71,12 +76,12 @@ def attend(
     LEAD: tl.constexpr = FORM.lead_channels
     REST: tl.constexpr = FORM.rest_channels
     CHANNELS: tl.constexpr = FORM.value_channels
-    kv_head, first_head, heads = heads_of(tile, inputs.group)
+    kv_head, first_head, heads = heads_of(tile, inputs.group, TILE_HEADS)
     row = tl.arange(0, TILE_HEADS)[:, None]
     head, real = first_head + row, row < heads
-    q = _read(address(inputs.q, (request, head)), real, 0, LEAD, FORM.dim)
+    q = _read(address(inputs.q, (request, head)), real, 0, LEAD, FORM.dim, FORM)
     if REST > 0:
-        q_rest = _read(address(inputs.q, (request, head)), real, LEAD, REST, FORM.dim)
+        q_rest = _read(address(inputs.q, (request, head)), real, LEAD, REST, FORM.dim, FORM)
     k_factor, heat = read_factor(inputs.k_factor), heat_of(inputs, length)
 
     top = tl.full((TILE_HEADS, 1), float("-inf"), tl.float32)
@@ -90,10 +95,10 @@ def attend(
         else:
             place = (tl.load(inputs.indices + begin + token, valid, 0)[:, None], kv_head)
         keys = address(inputs.k, place)
-        k = _as_query_type(_read(keys, valid[:, None], 0, LEAD, FORM.dim), q, FORM)
+        k = _as_query_type(_read(keys, valid[:, None], 0, LEAD, FORM.dim, FORM), q, FORM)
         products = tl.dot(q, tl.trans(k), input_precision="ieee")
         if REST > 0:
-            k_rest = _as_query_type(_read(keys, valid[:, None], LEAD, REST, FORM.dim), q, FORM)
+            k_rest = _as_query_type(_read(keys, valid[:, None], LEAD, REST, FORM.dim, FORM), q, FORM)
             products = tl.dot(q_rest, tl.trans(k_rest), products, input_precision="ieee")
         scores = scores_of(inputs, products, k_factor, heat, FORM.has_cap)
         if SCORE_MOD is not None:
@@ -114,7 +119,7 @@ def attend(
         if FORM.lead_is_value:
             v = k
         else:
-            v = _read(address(inputs.v, place), valid[:, None], 0, CHANNELS, FORM.value_dim)
+            v = _read(address(inputs.v, place), valid[:, None], 0, CHANNELS, FORM.value_dim, FORM)
             v = _as_query_type(v, q, FORM)
         out = tl.dot(weights.to(q.dtype), v, out * decay, input_precision="ieee")
     total = tl.where(total == 0.0, 1.0, total)

@@ -4,15 +4,48 @@ from typing import Any
 
 from ..._runtime import Options, Plan, Strided
 from .. import score_mod_registry
-from ..arguments import count_tiles, inputs_of, lean_arguments, outputs_of
-from ..call import Call, Lean
-from ..merge import add_lean_merge
-from .kernels import attend_lean, attend_split, merge_splits
+from ..arguments import channels_for, count_tiles, inputs_of, outputs_of
+from ..call import Call, SplitK
+from ..rounds import Round, divide, with_counts
+from ..schedule import TILE_HEADS, Tiling, Work
+from .kernels import attend_lean, attend_split, merge_lean, merge_splits
 from .tiles import lean_tiles, split_tiles
+
+_TILING = Tiling(TILE_HEADS.value)
 
 
 def build(plan: Plan, call: Call) -> None:
-    (_lean if isinstance(call.algorithm, Lean) else _split_k)(plan, call)
+    common = _score_mod_arguments(call) | {"OVERLAPS": plan.device.overlaps}
+    if isinstance(call.algorithm, SplitK):
+        batch, tiles = call.out.shape[0], count_tiles(call, _TILING)
+        inputs, outputs = inputs_of(call), outputs_of(call)
+        work = with_counts(Work(0, batch, tiles, _TILING.heads), call)
+        form, options = split_tiles(call, plan.device)
+        grid = batch * tiles, work.chunks
+        plan.launch(attend_split, grid, options, inputs=inputs, outputs=outputs, work=work, **common, FORM=form)
+        _add_merge(plan, call, Round(inputs, outputs, None, work), 0)
+    else:
+        form, options = lean_tiles(call, plan.device)
+        programs, rounds = divide(plan, call, _TILING)
+        for arguments in rounds:
+            plan.launch(attend_lean, (programs,), options, **arguments._asdict(), **common, FORM=form)
+            _add_merge(plan, call, arguments, programs)
+
+
+def _add_merge(plan: Plan, call: Call, merged: Round, programs: int) -> None:
+    (_, heads, value_dim), overlaps = call.out.shape, plan.device.overlaps
+    channels, (inputs, outputs, partials, work) = channels_for(value_dim), merged
+    common = {"outputs": outputs, "VALUE_DIM": value_dim, "CHANNELS": channels, "OVERLAPS": overlaps}
+    if partials:
+        grid, options = (programs, min(call.group, _TILING.heads)), Options(warps=4, overlaps=overlaps)
+        parts = min(8192 // channels, 64)
+        plan.launch(merge_lean, grid, options, **common, partials=partials, group=call.group, PARTS=parts)
+    else:
+        # Batch invariance may give a request hundreds of chunks.
+        warps = max(channels // 128, 1) if work.counts is None else 1
+        parts = max(min(2048 * warps // channels, 16), 4)
+        common |= {"indptr": inputs.indptr, "work": work, "heads": heads, "PARTS": parts}
+        plan.launch(merge_splits, ((work.stop - work.start) * heads,), Options(warps, overlaps=overlaps), **common)
 
 
 def _score_mod_arguments(call: Call) -> dict[str, Any]:
@@ -22,42 +55,3 @@ def _score_mod_arguments(call: Call) -> dict[str, Any]:
         "aux_length": 0 if aux is None else aux.shape[2],
         "SCORE_MOD": score_mod_registry.find(call.operands.score_mod_key),
     }
-
-
-def _lean(plan: Plan, call: Call) -> None:
-    arguments, programs = lean_arguments(call)
-    form, options = lean_tiles(call, plan.device)
-    common = arguments._asdict() | _score_mod_arguments(call)
-    plan.launch(attend_lean, (programs,), options, **common, FORM=form, OVERLAPS=plan.device.overlaps)
-    add_lean_merge(plan, call, arguments, programs)
-
-
-def _split_k(plan: Plan, call: Call) -> None:
-    batch, heads, value_dim = call.out.shape
-    outputs, tiles, overlaps = outputs_of(call), count_tiles(call), plan.device.overlaps
-    form, options = split_tiles(call, plan.device)
-    plan.launch(
-        attend_split,
-        (batch * tiles, outputs.splits),
-        options,
-        inputs=inputs_of(call),
-        outputs=outputs,
-        counts=call.algorithm.counts,
-        tiles=tiles,
-        **_score_mod_arguments(call),
-        FORM=form,
-        OVERLAPS=overlaps,
-    )
-    plan.launch(
-        merge_splits,
-        (batch * heads,),
-        Options(warps=1, overlaps=overlaps),
-        outputs=outputs,
-        indptr=call.operands.kv_indptr,
-        counts=call.algorithm.counts,
-        heads=heads,
-        VALUE_DIM=value_dim,
-        CHANNELS=form.value_channels,
-        PARTS=max(min(2048 // form.value_channels, 16), 4),
-        OVERLAPS=overlaps,
-    )

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..._runtime import Device, Options, next_power_of_2
-from ..arguments import channels_for
+from ..arguments import alignment_of, channels_for
 from ..call import Call
 from .attention import Form
 
@@ -35,6 +35,7 @@ def _fit(call: Call, device: Device, step_bytes: int, warps: int, stages: int) -
         converts_fp8=device.capability >= 89,
         lead_is_value=lead_is_value,
         has_cap=call.operands.logit_cap > 0,
+        alignment=alignment_of(call),
     )
     # Slots are loaded before keys, so it takes five stages to have two steps in shared memory.
     has_room = device.backend == "cuda" and 3 * tokens * token_bytes <= device.shared_memory

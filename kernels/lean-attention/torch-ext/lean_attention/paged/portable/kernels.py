@@ -77,8 +77,11 @@ def list_slots(
     indices: tl.tensor,
     PAGE_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """Each query token is a request. Its programs add up the earlier requests themselves, so none waits for another."""
+    if OVERLAPS:
+        tl.extra.cuda.gdc_launch_dependents()
     request, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     first, count = _seen_tokens(table, window, request, request >= 0)
     share = tl.program_id(1) * BLOCK

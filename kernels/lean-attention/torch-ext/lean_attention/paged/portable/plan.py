@@ -8,7 +8,7 @@ from ..._runtime import Operand, Options, Plan, Strided, unaligned
 from ..call import Paged, pool_of, slot_layout
 from .kernels import Table, Window, append_tokens, list_slots
 
-# A request's slots are listed by up to this many programs, a block at a time.
+# A request's slots are listed a block at a time, by this many programs or by its share of the multiprocessors.
 _LISTING_PROGRAMS = 16
 _LISTING_BLOCK = 1024
 
@@ -65,7 +65,7 @@ def add_listing(plan: Plan, listing: Listing) -> tuple[Operand, Operand]:
     indices = plan.empty((requests * most_seen + 1,), torch.int32 if slots < 2**31 else torch.int64)
     plan.launch(
         list_slots,
-        (requests, _LISTING_PROGRAMS),
+        (requests, max(_LISTING_PROGRAMS, plan.device.multiprocessors // max(requests, 1))),
         Options(warps=4),
         table=table,
         window=Window(queries, left, right),
@@ -74,5 +74,6 @@ def add_listing(plan: Plan, listing: Listing) -> tuple[Operand, Operand]:
         indices=indices,
         PAGE_SIZE=k_cache.shape[1],
         BLOCK=_LISTING_BLOCK,
+        OVERLAPS=plan.device.overlaps,
     )
     return indptr, indices
