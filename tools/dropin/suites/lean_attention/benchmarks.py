@@ -136,11 +136,14 @@ def _simple_cases() -> dict[str, Callable[[ModuleType], Workload]]:
         "d256": partial(Attention, "simple", heads=16, kv_heads=4, head_size=256),
         "mla-h16": partial(mla, heads=16),
         "mla-h128": partial(mla, heads=128),
-        "mla-h16-fp8": partial(mla, heads=16, kv_dtype=torch.float8_e4m3fn),
-        "mla-h128-fp8": partial(mla, heads=128, kv_dtype=torch.float8_e4m3fn),
     }
-    batches = {"b1-32k": [32768], "b64-2k": [2048] * 64, "b64-4k": [4096] * 64, "ragged": _RAGGED}
-    return {
+    batches = {"b1-32k": [32768], "b64-2k": [2048] * 64, "ragged": _RAGGED}
+    long_mla = {
+        f"simple-mla-h{heads}{suffix}-b64-4k": partial(simple, case=mla([4096] * 64, heads=heads, kv_dtype=kv_dtype))
+        for heads in (16, 128)
+        for suffix, kv_dtype in (("", None), ("-fp8", torch.float8_e4m3fn))
+    }
+    return long_mla | {
         f"simple-{model}-{batch}{suffix}": partial(simple, case=replace(make(lengths), route=route))
         for model, make in models.items()
         for batch, lengths in batches.items()
