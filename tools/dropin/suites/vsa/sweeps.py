@@ -31,7 +31,7 @@ def cases() -> dict[str, Curve]:
         "forward-frames": Curve.of(forward, frames=(1, 4, 5)),
         "forward-keys": Curve.of(forward, keys=(64, 960, 1024)),
         "forward-block": Curve.of(forward, block=(128, 256), grows=False),
-        "train-dtype": Curve.of(train, dtype=(torch.float16,), grows=False),
+        "train-dtype": Curve.of(train, dtype=(torch.bfloat16, torch.float16), grows=False),
         "forward-strides": Curve.of(forward, strides=("strided", "unaligned"), grows=False),
         "block-mean-channels": Curve.of(partial(block_mean, heads=12, tiles=624), dim=(72, 100, 128)),
         "topk-mask-tiles": Curve.of(partial(topk_mask, heads=12), tiles=(1023, 1024, 1025, 1440)),
