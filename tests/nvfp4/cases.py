@@ -1,5 +1,6 @@
 """nvfp4's cases for the shared tests. Scale padding always holds NaN."""
 
+import math
 import re
 
 import torch
@@ -224,12 +225,22 @@ def _check_addresses(ptx):
     assert set(named) == set(descriptors)
 
 
+def _check_order_of_buffers(binary):
+    """Triton before 3.9 cannot give PTX a buffer's address, so the kernel takes them to lie in order of falling size."""
+    kinds = re.findall(r"ttg.local_alloc.*-> !ttg.memdesc<([\dx]+)x[a-z]+(\d+)", binary.asm["ttgir"])
+    sizes = [math.prod(map(int, shape.split("x"))) * int(bits) // 8 for shape, bits in kinds]
+    codes, scales, x, *_ = (sum(size for size in sizes if size > own) for own in sizes)
+    placed = {0, *map(int, re.findall(r"@global_smem, i\d+ (\d+)", binary.asm["llir"]))}
+    assert {codes, scales, x} <= placed and max(placed) >= sum(sizes), (sizes, sorted(placed))
+
+
 def check_binary(binary):
     if binary.name == "multiply_tiles":
         sass = sass_of(binary)
         # When ptxas gives up on overlapping products, it waits for each one, and says so only in its log.
         assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in sass
         _check_addresses(binary.asm["ptx"])
+        _check_order_of_buffers(binary)
     if binary.name == "multiply_scaled_tile":
         assert re.search(r"mma\S*mxf4nvf4\S*block_scale", binary.asm["ptx"])
 
