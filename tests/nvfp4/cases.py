@@ -226,7 +226,7 @@ def _check_addresses(ptx):
 
 
 def _check_order_of_buffers(binary):
-    """Triton before 3.9 cannot give PTX a buffer's address, so the kernel takes them to lie in order of falling size."""
+    """Triton before 3.9 cannot give PTX a buffer's address, so the kernel assumes an order of falling size."""
     kinds = re.findall(r"ttg.local_alloc.*-> !ttg.memdesc<([\dx]+)x[a-z]+(\d+)", binary.asm["ttgir"])
     sizes = [math.prod(map(int, shape.split("x"))) * int(bits) // 8 for shape, bits in kinds]
     codes, scales, x, *_ = (sum(size for size in sizes if size > own) for own in sizes)

@@ -4,6 +4,7 @@ import random
 from importlib import import_module
 
 import pytest
+import torch
 
 
 @pytest.fixture
@@ -31,6 +32,27 @@ def test_splits_are_never_empty_and_fit_one_wave(choice):
                 spans, tiles = -(-layer.depth // 256), -(-rows // chosen.tile.rows) * -(-layer.columns // 128)
                 assert chosen.tile.columns == 128 and (chosen.splits - 1) * -(-spans // chosen.splits) < spans
                 assert (tiles - chosen.whole_tiles) * chosen.splits <= layer.multiprocessors * chosen.programs
+
+
+@pytest.mark.parametrize(
+    ("columns", "depth", "multiprocessors"), [(21248, 320, 132), (22528, 320, 132), (18560, 384, 114), (12544, 512, 78)]
+)
+def test_the_only_tile_for_some_rows_is_kept(choice, columns, depth, multiprocessors):
+    layer = choice.Layer(columns, depth, False, True, multiprocessors)
+    chosen = [choice.choose(layer, rows) for rows in range(1, 513)]
+    assert 0 < len({each[:2] for each in chosen if isinstance(each, choice.Tiles)}) <= 8
+
+
+@pytest.mark.parametrize(("columns", "is_exchanged"), [(4096, True), (4088, True), (4092, False)])
+def test_tma_never_stores_beyond_a_row_of_out(nvfp4, columns, is_exchanged):
+    plan = import_module(f"{nvfp4.__name__}.product.hopper.plan")
+    shapes = [(9000, 32), (9088, 4), (columns, 32), (4096, 4)]
+    tensors = [torch.empty(shape, dtype=torch.uint8, device="meta") for shape in shapes]
+    wider = torch.empty(9000, 4096, dtype=torch.bfloat16, device="meta")
+    *operands, out = nvfp4._runtime.Plan().describe((*tensors, wider[:, :columns]), growing=())
+    x, weights = (plan.Matrix(*pair, plan.SfLayout.layout_128x4) for pair in (operands[:2], operands[2:]))
+    call = plan.Product(x, weights, nvfp4.product.results.Results(out), None)
+    assert (plan._exchanged(call, nvfp4._runtime.Device("cuda", "sm_90", 132, 232448)) is not None) == is_exchanged
 
 
 def test_a_layer_needs_few_binaries_and_reads_only_what_it_can(choice):

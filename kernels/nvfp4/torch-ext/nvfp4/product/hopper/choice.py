@@ -167,7 +167,8 @@ def _kept_binaries(tables: dict[int, dict[Choice, float]]) -> set[Binary]:
     def loss(dropped: Binary) -> float:
         losses = []
         for rows, times in best.items():
-            left = min(time for binary, time in times.items() if binary in kept and binary != dropped)
+            others = (time for binary, time in times.items() if binary in kept and binary != dropped)
+            left = min(others, default=math.inf)
             # Batches are most often a power of two. With few rows, any tile is far ahead of 16-bit weights.
             losses.append((left / min(times.values()) - 1) * (8 if rows & rows - 1 == 0 else 3 if rows > 160 else 1))
         return max(losses)

@@ -74,6 +74,8 @@ def _exchanged(call: Product, device: Device) -> Product | None:
         return None
     if (is_tensor(alpha) and alpha.numel() > 1) or not (_suits_tma(out) and _suits_tma(x.data) and _is_direct(x)):
         return None
+    if out.shape[1] * out.element_size() % 16:  # TMA stores 16 bytes at a time, even past a row's end
+        return None
     return call._replace(x=weights, weights=x, results=call.results._replace(out=out.mT))
 
 
