@@ -32,6 +32,7 @@ def test_rounds_of_pieces_cover_the_batch_within_their_scratch(mla):
         assert [start for start, _ in rounds] + [count] == [0] + [stop for _, stop in rounds]
         assert all(0 < stop - start <= rounds[0][1] for start, stop in rounds)
         assert rounds[0][1] == 1 or rounds[0][1] * size <= 132 * pieces.SCRATCH_PER_MULTIPROCESSOR
+    assert pieces.rounds_of(66000, 4096, device) == [(0, 33000), (33000, 66000)], "the merge's grid has no more room"
 
 
 def test_no_batch_leaves_a_wave_nearly_empty(divide):

@@ -13,6 +13,7 @@ from ..._runtime import Device, cdiv
 # Shorter pieces would make a lone request quicker, and a full batch slower: each costs about four blocks.
 PIECE_BLOCKS = constexpr(10)
 SCRATCH_PER_MULTIPROCESSOR = 2 << 20
+LONGEST_AXIS = 65535  # CUDA's limit on a grid's second and third
 
 
 def most_pieces(blocks: int, workers: int) -> int:
@@ -22,7 +23,8 @@ def most_pieces(blocks: int, workers: int) -> int:
 
 def rounds_of(count: int, bytes_each: int, device: Device) -> list[tuple[int, int]]:
     """The start and stop of each. The first is the largest."""
-    rounds = int(cdiv(count, max(SCRATCH_PER_MULTIPROCESSOR * device.multiprocessors // bytes_each, 1)))
+    room = SCRATCH_PER_MULTIPROCESSOR * device.multiprocessors // bytes_each
+    rounds = int(cdiv(count, min(max(room, 1), LONGEST_AXIS)))
     return [(cdiv(count * number, rounds), cdiv(count * (number + 1), rounds)) for number in range(rounds)]
 
 

@@ -16,13 +16,12 @@ from triton.experimental.gluon.language import constexpr, tensor
 
 from ..._runtime import cdiv
 from ..._runtime.ptx import uniform
-from .pieces import piece_length
+from .pieces import LONGEST_AXIS, piece_length
 from .sources import count_blocks, kept_keys
 from .variant import BY_TABLE
 
 MAX_SPLIT_QUERIES = constexpr(1024)  # one vector; beyond it, whole sparse queries balance well enough
 MIN_SHARE = constexpr(2)
-_MOST_WORKERS = 65535  # CUDA's limit on a grid's second axis
 
 # In the time of one key block: starting and storing a segment; storing and merging partial results.
 SEGMENT_COST = 1
@@ -72,7 +71,7 @@ def divide_dense(queries: int, blocks: int, workers: int) -> Division:
 
 def divide_uneven(queries: int, blocks: int, workers: int) -> Division:
     """With a worker for each long query, the GPU's own scheduler evens out their lengths."""
-    return divide_whole(queries, _MOST_WORKERS if blocks > MERGE_COST else workers)
+    return divide_whole(queries, LONGEST_AXIS if blocks > MERGE_COST else workers)
 
 
 def divide_pieces(queries: int, blocks: int, pieces: int, has_lengths: bool, workers: int) -> Division:

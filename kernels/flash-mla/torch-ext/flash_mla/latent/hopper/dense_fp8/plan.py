@@ -5,14 +5,13 @@ import torch
 from ...._runtime import Descriptor, Device, Operand, Options, Plan, Strided, cdiv, is_aligned, unaligned, varying
 from ....cache.formats import VALUE_DIM
 from ...attention import DenseAttention
-from ..pieces import most_pieces, rounds_of
+from ..pieces import LONGEST_AXIS, most_pieces, rounds_of
 from .kernel import ROPE, VALUES, Queries, Scales, Table, attend_share, swizzled
 from .results import Outputs, merge_shares
 from .shares import KEYS, LEAST_SHARE, Requests
 
 MOST_ROWS = 32
 _PROGRAMS_ON_A_MULTIPROCESSOR = 2
-_MOST_WORKERS = 65535  # CUDA's limit on a grid's second axis
 
 
 def declines(call: DenseAttention) -> str | None:
@@ -76,7 +75,7 @@ def _launch(plan: Plan, call: DenseAttention, scratch: tuple[Operand, ...] | Non
     cache, (descale_q, descale_k) = _halfwords(call.cache), call.descales
     plan.launch(
         attend_share,
-        (tiles, workers if splits else min(batch, _MOST_WORKERS)),
+        (tiles, workers if splits else min(batch, LONGEST_AXIS)),
         Options(warps=4),
         queries=Queries(Strided.of_rows(call.q.view(torch.int16)), *varying((rows, call.causal_tokens))),
         values=Descriptor(cache, [1, KEYS.value, VALUES.value], swizzled(VALUES.value, 3)),
