@@ -47,7 +47,7 @@ def decode_attention(
             `log(p) / log(xai_temperature_len)`.
         score_mod, aux_tensors: a Triton function that changes the scores last, and a list of the one tensor
             [batch, heads, r] that it reads. See `relative_bias_score_mod`. Nothing else reads `aux_tensors`.
-        batch_invariant: make each request's bits independent of the rest of the batch, by split-K instead of Lean.
+        batch_invariant: make each request's bits independent of the rest of the batch.
         out_dtype: q's dtype, the default, or float32.
         return_lse: also return the log-sum-exp.
 

@@ -37,7 +37,8 @@ def declines(call: Call, device: Device) -> str | None:
     if q.dtype == torch.float32:
         return "q is float32, not float16 or bfloat16"
     if max(q.shape[2], call.out.shape[2]) > 128 and not _is_latent(call):
-        return f"keys and values have {q.shape[2]} and {call.out.shape[2]} channels, not MLA's or at most 128"
+        sizes = f"{q.shape[2]} and {call.out.shape[2]} channels"
+        return f"keys and values have {sizes}, over 128, and the values are not the keys' first 256 or 512"
     if call.operands.score_mod_key:
         return "score_mod is given"
     if call.operands.kv_format == "e4m3fnuz":
