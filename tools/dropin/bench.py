@@ -16,12 +16,11 @@ from torch import Tensor
 from tqdm import tqdm
 
 from . import contest
-from .files import require_writable
 from .loading import load, local_builds
 from .parity import ParityError
 from .paths import name_paths, recording_paths
 from .problem import judge
-from .reports import new_report, save_report
+from .reports import new_report, require_outputs, save_report
 from .requirements import RequirementError, require_framework
 from .suites import kernel_cases, matching, models
 from .timing import MILLISECONDS_A_CASE, alias_ratio, card_limits, host_microseconds, peak_memory, time_call
@@ -34,12 +33,7 @@ _LONG_MICROSECONDS = 1000
 def bench(
     pattern: re.Pattern[str], skipped_peers: re.Pattern[str], json_path: Path | None, chart_path: Path | None = None
 ) -> None:
-    if json_path:
-        require_writable("--json", json_path)
-    if chart_path:
-        from .chart import draw_chart, require_drawable  # before the long run, since matplotlib is optional
-
-        require_drawable(chart_path)
+    require_outputs(json_path, chart_path)
     cases = matching(pattern, kernel_cases("benchmarks") | models.cases())
     report = new_report()
     peak_flops, peak_bytes = card_limits()
@@ -62,6 +56,8 @@ def bench(
     if wrong := [name for name, record in records.items() if "wrong" in record]:
         sys.exit(f"wrong results: {', '.join(wrong)}")
     if chart_path:
+        from .chart import draw_chart
+
         draw_chart(report, chart_path)
 
 

@@ -8,8 +8,18 @@ from typing import Any
 
 import torch
 
-from .files import write_whole
+from .files import require_writable, write_whole
 from .loading import choose_device
+
+
+def require_outputs(json_path: Path | None, chart_path: Path | None) -> None:
+    """Before the long run. matplotlib is optional, and so is imported only for a chart."""
+    if json_path:
+        require_writable("--json", json_path)
+    if chart_path:
+        from .chart import require_drawable
+
+        require_drawable(chart_path)
 
 
 def new_report() -> dict[str, Any]:

@@ -12,9 +12,8 @@ import torch
 from tqdm import tqdm
 
 from .bench import race
-from .files import require_writable
 from .loading import load, local_builds
-from .reports import new_report, save_report
+from .reports import new_report, require_outputs, save_report
 from .suites import kernel_cases, matching
 from .workload import Curve, Workload
 
@@ -28,12 +27,7 @@ Points = dict[str, dict[str, Any]]
 def sweep(
     pattern: re.Pattern[str], skipped_peers: re.Pattern[str], json_path: Path | None, chart_path: Path | None = None
 ) -> None:
-    if json_path:
-        require_writable("--json", json_path)
-    if chart_path:
-        from .chart import draw_curves, require_drawable  # before the long run, since matplotlib is optional
-
-        require_drawable(chart_path)
+    require_outputs(json_path, chart_path)
     curves: dict[str, Curve] = matching(pattern, kernel_cases("sweeps"))
     report: dict[str, Any] = new_report() | {"curves": {}}
     with local_builds():
@@ -43,6 +37,8 @@ def sweep(
             save_report(report, json_path)
     print(summary(report["curves"]))
     if chart_path:
+        from .chart import draw_curves
+
         draw_curves(report, chart_path)
     if wrong := [name for name, points in report["curves"].items() if any("wrong" in p for p in points.values())]:
         sys.exit(f"wrong results: {', '.join(wrong)}")
