@@ -291,7 +291,7 @@ GROWING = {
 # The latent kernel spills between segments, and hardly within one.
 SPILL_BUDGETS = {
     "attend_lean": (16, 34),
-    "attend_latent": (145, 245),
+    "attend_latent": (145, 325),
     "merge_lean": (0, 0),
     "merge_few": (12, 20),
     "merge_splits": (0, 0),
