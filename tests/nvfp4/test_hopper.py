@@ -5,6 +5,7 @@ from importlib import import_module
 import pytest
 import torch
 
+from dropin.parity import ParityError
 from dropin.paths import available_paths, taking
 from dropin.problem import judge, poisoned_allocations
 from dropin.suites.nvfp4.cases import Linear, Product
@@ -19,6 +20,7 @@ FORMS = {
     "arranged": lambda rows: Product(rows, 1000, 1120),
     "unaligned": lambda rows: Linear(rows, 1001, 1104, F16, bias=F32),
     "fp32": lambda rows: Linear(rows // 3, 1000, 544, F32),
+    "fp32-long": lambda rows: Linear(rows // 3, 1000, 1120, F32),
 }
 # By columns, programs on a multiprocessor and form, the tiles' rows.
 TILES = {
@@ -34,8 +36,12 @@ TILES = {
     (64, 1, "unaligned"): (96, 128),
 }
 
+CASES = [(rows, *key) for key in TILES for rows in TILES[key]]
+KNOWN_MISS = pytest.mark.xfail(raises=ParityError, strict=False, reason="a long float32 sum can pass its allowance")
+CASES += [pytest.param(*case[:3], "fp32-long", marks=KNOWN_MISS) for case in CASES if case[3] == "fp32"]
 
-@pytest.mark.parametrize(("rows", "columns", "programs", "form"), [(n, *key) for key in TILES for n in TILES[key]])
+
+@pytest.mark.parametrize(("rows", "columns", "programs", "form"), CASES)
 def test_tile(nvfp4, draw, device, monkeypatch, fresh_plans, rows, columns, programs, form):
     """Three programs take several jobs each. Of a wide tile's 24, the last five are split."""
     if "hopper" not in available_paths(device):
