@@ -8,6 +8,8 @@ ARGS ?=
 # The folders of tests/frameworks to run, and where their environments are kept.
 FRAMEWORKS ?= $(patsubst tests/frameworks/%/requirements.txt,%,$(wildcard tests/frameworks/*/requirements.txt))
 FRAMEWORK_VENVS ?= .venv-frameworks
+# The cards whose code `test-as-others` runs on this one.
+ARCHITECTURES ?= sm80 sm86 sm89
 
 # The README's cases, as regular expressions.
 CHARTED := prefill-h.* sparse-b(2|128)-h128-d576-k2048 sparse-.*k128.* dense-b128-.*k varlen-.*-kv32-d128
@@ -18,7 +20,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/installed
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist worksteal
 
-.PHONY: check test test-slow test-frameworks bench chart overhead build sync lint clean
+.PHONY: check test test-slow test-as-others test-frameworks bench chart overhead build sync lint clean
 
 check: build
 	$(BIN)/dropin check $(ARGS)
@@ -28,6 +30,11 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(PYTEST) -m slow $(ARGS)
+
+test-as-others: $(ARCHITECTURES:%=test-as-%)
+
+test-as-sm%: $(READY)
+	TRITON_OVERRIDE_ARCH=sm$* $(PYTEST) $(ARGS)
 
 test-frameworks: $(FRAMEWORKS:%=test-framework-%)
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 import pytest
 import triton
 
+from dropin.paths import paths_of
 from dropin.project import ROOT, kernel_names, python_name
 
 from .harness.discovery import cases_of
@@ -14,12 +15,15 @@ from .harness.processes import output_of
 from .harness.targets import TARGETS
 
 TENSOR_MEMORY_COLUMNS = 512
-MOST_VARIANTS_IN_A_SWEEP = {"portable": 1, "hopper": 4}
+MOST_VARIANTS_IN_A_SWEEP = {"portable": 1, "hopper": 4, "ampere": 4}
+USUAL_STACK_BUDGET = (64, 64)
 
-BUILDS = [(name, target, "portable") for name in kernel_names() for target in TARGETS] + [
-    (name, "sm_90", "hopper")
+BUILDS = [
+    (name, target, path)
     for name in kernel_names()
-    if any((ROOT / "kernels" / name / "torch-ext" / python_name(name)).glob("*/hopper"))
+    for target, (backend, *_) in TARGETS.items()
+    for path in (paths_of(int(target.removeprefix("sm_"))) if backend == "cuda" else ["portable"])
+    if any((ROOT / "kernels" / name / "torch-ext" / python_name(name)).glob(f"*/{path}"))
 ]
 
 
@@ -33,7 +37,7 @@ def test_compiles(kernel_name, target, wanted_path, tmp_path):
     report = json.loads(output.splitlines()[-1])
 
     assert report["compiled"]
-    *_, shared_memory = TARGETS[target]
+    backend, *_, shared_memory = TARGETS[target]
     for call in report["compiled"] + report.get("swept", []):
         paths = {launch["path"] for launch in call["launches"]} - {None}
         assert call["launches"] and paths == set(call["paths"]), call
@@ -44,6 +48,9 @@ def test_compiles(kernel_name, target, wanted_path, tmp_path):
             if launch["folder"] == "hopper":
                 on_oldest, on_later = cases_of(kernel_name).SPILL_BUDGETS[launch["name"]]
                 assert launch["spills"] <= (on_oldest if triton.__version__.startswith("3.6") else on_later), launch
+            elif hasattr(cases_of(kernel_name), "STACK_BUDGETS"):
+                on_nvidia, on_amd = cases_of(kernel_name).STACK_BUDGETS.get(launch["name"], USUAL_STACK_BUDGET)
+                assert launch["stack"] <= (on_nvidia if backend == "cuda" else on_amd), launch
 
     variants = defaultdict(set)
     for call in report.get("swept", []):

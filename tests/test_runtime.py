@@ -27,11 +27,34 @@ def why_not_hopper(runtime):
 
 
 @pytest.mark.parametrize("version", ["3.6.0", "3.7.1", "3.8.0+git1a2b3c", "3.9.0"])
-def test_only_a_real_hopper_takes_gluon(why_not_hopper, monkeypatch, version):
+def test_only_a_real_hopper_takes_its_path(why_not_hopper, monkeypatch, version):
     monkeypatch.setattr(triton, "__version__", version)
     assert [target for target in TARGETS if why_not_hopper(target) is None] == ["sm_90"]
     assert why_not_hopper("sm_86") == "it needs sm_90, and the GPU is sm_86"
     assert why_not_hopper("sm_90", backend="interpreter") == "Triton's interpreter is on"
+
+
+def test_ampere_serves_every_other_nvidia_card_from_sm_80(runtime):
+    devices = [runtime.Device(*fields) for fields in (*TARGETS.values(), ("cuda", "sm_75", 40, 65536))]
+    served = [device.arch for device in devices if runtime.paths.unavailable("ampere", device) is None]
+    assert served == ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120"]
+
+
+@pytest.mark.parametrize("target", [target for target in TARGETS if target.startswith("sm_")])
+def test_an_override_brings_that_cards_shared_memory(runtime, target):
+    hopper, card = runtime.Device(*TARGETS["sm_90"]), runtime.Device(*TARGETS[target])
+    acting = runtime.device.acting_as(hopper, target.replace("_", ""))
+    assert acting == card._replace(multiprocessors=hopper.multiprocessors)
+    assert runtime.Options().for_triton(acting)["arch"] == target.replace("_", "")
+
+
+def test_an_override_adds_no_shared_memory(runtime):
+    assert runtime.device.acting_as(runtime.Device(*TARGETS["sm_86"]), "sm80").shared_memory == 101376
+
+
+def test_a_misspelt_override_is_refused(runtime):
+    with pytest.raises(ValueError, match=r"TRITON_OVERRIDE_ARCH .* got 'sm_86'"):
+        runtime.device.acting_as(runtime.Device(*TARGETS["sm_90"]), "sm_86")
 
 
 def test_backend_is_read_at_each_call(why_not_hopper, monkeypatch):
@@ -48,7 +71,7 @@ def test_unknown_backend_is_an_error_on_any_gpu(why_not_hopper, monkeypatch, tar
 
 
 @pytest.mark.parametrize("version", ["3.5.1", "3.10.0", "4.0.0"])
-def test_untested_triton_warns_once_and_only_on_hopper(why_not_hopper, monkeypatch, version):
+def test_untested_triton_warns_once_and_only_where_it_costs_a_path(why_not_hopper, monkeypatch, version):
     monkeypatch.setattr(triton, "__version__", version)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -15,7 +15,7 @@ concurrency:
 jobs:
   test:
     runs-on: [self-hosted, linux, gpu]
-    timeout-minutes: 60
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -24,6 +24,7 @@ jobs:
       - run: make check
       - run: make test
       - run: make test-slow
+      - run: make test-as-others
       - run: make bench ARGS="--json times.json"
       - uses: actions/upload-artifact@v4
         with:

@@ -15,7 +15,7 @@ from dropin.loading import load
 from dropin.paths import taking
 
 from .discovery import cases_of
-from .sass import local_accesses
+from .sass import local_accesses, stack_bytes
 from .stand_in import pretend
 
 
@@ -27,7 +27,7 @@ def planned_launches(kernel, problem, path):
 
 def folder_of(launch):
     """The path whose folder defines the Triton function, or None for one that lies beside them."""
-    folders = set(launch.kernel.fn.__module__.split(".")) & {"portable", "hopper", "blackwell"}
+    folders = set(launch.kernel.fn.__module__.split(".")) & {"portable", "ampere", "hopper", "blackwell"}
     return folders.pop() if folders else None
 
 
@@ -37,14 +37,15 @@ def main(kernel_name, target_name, path):
     pretend(kernel, target_name)
 
     @functools.cache
-    def inspect(binary, is_fast):
+    def inspect(binary, on_hopper):
         getattr(cases, "check_binary", lambda _: None)(binary)
         return {
             "name": binary.name,
             "hash": binary.hash,
             "shared_memory": binary.metadata.shared,
             "tensor_memory": getattr(binary.metadata, "tmem_size", None) or 0,
-            "spills": local_accesses(binary) if is_fast else None,
+            "spills": local_accesses(binary) if on_hopper else None,
+            "stack": None if on_hopper else stack_bytes(binary),
         }
 
     def describe(launch):
@@ -66,7 +67,7 @@ def main(kernel_name, target_name, path):
         return calls
 
     report = {"compiled": compile_all(cases.compiled_calls(kernel, path))}
-    if target_name == "sm_90":
+    if target_name == "sm_90" or (target_name, path) == ("sm_86", "ampere"):
         report["swept"] = compile_all(cases.swept_calls(kernel))
     print(json.dumps(report))
 

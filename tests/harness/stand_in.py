@@ -18,7 +18,7 @@ from .targets import TARGETS
 def pretend(kernel, target_name):
     """CPU tensors now plan and compile for the target. For NVIDIA they also launch, into a driver that runs nothing."""
     device = kernel._runtime.Device(*TARGETS[target_name])
-    kernel._runtime.device.describe_device = lambda _: device
+    kernel._runtime.device.describe_device = functools.cache(lambda _: device)
     if device.backend == "cuda":
         from triton.backends.nvidia.driver import CudaDriver
 

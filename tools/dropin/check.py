@@ -4,11 +4,9 @@ import re
 import sys
 from types import ModuleType
 
-import torch
-
 from .loading import choose_device, load, local_builds
 from .parity import ParityError
-from .paths import available_paths, name_paths, taking
+from .paths import available_paths, name_card, name_paths, taking
 from .problem import Problem, judge, make_problem, poisoned_allocations
 from .suites import select
 from .timing import time_call
@@ -22,13 +20,14 @@ def check(pattern: re.Pattern[str]) -> None:
     cases = select("checks", pattern, on_gpu)
     failures = 0
     with local_builds():
-        print(torch.cuda.get_device_name() if on_gpu else "Triton's interpreter, on the CPU")
+        print(name_card() if on_gpu else "Triton's interpreter, on the CPU")
         print(_ROW.format("case", "path", "error/allowed", "time", "result"))
         for name, case in cases.items():
             kernel = load(name.partition("/")[0])
             problem = make_problem(name, case, kernel, device)
-            for path in ["portable"] if problem.pathless or problem.fast is False else available_paths(device):
-                failures += not _print_row(name, kernel, problem, path, on_gpu)
+            for path in available_paths(device):
+                if path == "portable" or any(path in taken for taken in problem.allowed_paths(path)):
+                    failures += not _print_row(name, kernel, problem, path, on_gpu)
     if failures:
         sys.exit(f"{failures} failed")
 

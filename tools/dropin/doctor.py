@@ -83,13 +83,15 @@ def _paths(kernel: ModuleType) -> str:
         return "no path, with no GPU and TRITON_INTERPRET unset"
     device = runtime.device.describe_device(torch.device("cpu" if runtime.INTERPRETED else "cuda:0"))
     # Blackwell's path is opt-in for each call, so it is not counted on.
-    if not any(folder.glob("*/hopper/plan.py")):
+    faster = [path for path in ("hopper", "ampere") if any(folder.glob(f"*/{path}/plan.py"))]
+    if not faster:
         return "portable, its only path"
     try:
-        reason = runtime.paths.unavailable("hopper", device)
+        reasons = {path: runtime.paths.unavailable(path, device) for path in faster}
     except ValueError as error:
         return f"no path: {error}"
-    return "hopper" if reason is None else f"portable; not hopper, as {reason}"
+    declined = "".join(f"; not {path}, as {reason}" for path, reason in reasons.items())
+    return next((path for path, reason in reasons.items() if reason is None), f"portable{declined}")
 
 
 def _module_report(path: str, alias: Alias) -> Iterator[str]:

@@ -10,10 +10,41 @@ from unittest import mock
 
 import torch
 
+OVERRIDE = "TRITON_OVERRIDE_ARCH"
+
 
 def available_paths(device: str) -> list[str]:
-    is_hopper = device == "cuda" and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
-    return ["portable", "hopper"] if is_hopper else ["portable"]
+    if device != "cuda" or torch.version.hip:
+        return ["portable"]
+    major, minor = torch.cuda.get_device_capability()
+    return paths_of(int(os.environ.get(OVERRIDE, "").removeprefix("sm") or 10 * major + minor))
+
+
+def paths_of(capability: int) -> list[str]:
+    return ["portable"] if capability < 80 else ["portable", "hopper" if capability == 90 else "ampere"]
+
+
+def name_card() -> str:
+    """For a report, which must not pass off another card's code as that card's speed."""
+    name, override = torch.cuda.get_device_name(), os.environ.get(OVERRIDE)
+    return f"{name}, running the code of an {override}" if override else name
+
+
+@contextmanager
+def acting_as(arch: str) -> Iterator[None]:
+    """Plan and compile as for another NVIDIA card, such as "sm_86"."""
+    try:
+        with mock.patch.dict(os.environ, {OVERRIDE: arch.replace("_", "")}):
+            _forget_devices()
+            yield
+    finally:
+        _forget_devices()
+
+
+def _forget_devices() -> None:
+    for runtime in loaded_runtimes():
+        runtime.device.describe_device.cache_clear()
+        runtime.operation.forget_plans()
 
 
 def name_paths(taken: set[str]) -> str:

@@ -33,8 +33,10 @@ class Problem:
     row_arguments: Sequence[str] = field(default=())
     row_dimension: int = 0
     sampled_rows: int = 97
-    # Whether a fast path, where there is one, must take this call (True), must not (False), or may (None).
+    # Whether the Hopper path must take this call (True), must not (False), or may (None).
     fast: bool | None = True
+    # On NVIDIA's other cards, each set of paths that the call's launches may take.
+    on_ampere: Sequence[set[str]] = ({"portable"},)
     # Whether the call is of an operation that has only one path, and so must choose none.
     pathless: bool = False
     # The arguments that the call may leave anything in.
@@ -87,6 +89,8 @@ class Problem:
         """What `taking(wanted)` may record of this call."""
         if self.pathless:
             return [set()]
+        if wanted == "ampere":
+            return list(self.on_ampere)
         return [{wanted}, {"portable"}] if self.fast is None else [{wanted if self.fast else "portable"}]
 
     def _fresh_outputs(self, arguments: dict[str, Any], dtype: torch.dtype | None) -> dict[str, Tensor]:

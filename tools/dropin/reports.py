@@ -6,10 +6,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from .files import require_writable, write_whole
 from .loading import choose_device
+from .paths import name_card
 
 
 def require_outputs(json_path: Path | None, chart_path: Path | None) -> None:
@@ -26,7 +25,7 @@ def new_report() -> dict[str, Any]:
     if choose_device() != "cuda":
         sys.exit("dropin bench needs a GPU, with TRITON_INTERPRET unset; dropin check runs without one")
     versions = {package: import_module(package).__version__ for package in ("torch", "triton")}
-    return {"device": torch.cuda.get_device_name(), "versions": versions}
+    return {"device": name_card(), "versions": versions}
 
 
 def save_report(report: dict[str, Any], path: Path | None) -> None:

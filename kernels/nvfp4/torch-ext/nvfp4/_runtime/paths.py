@@ -3,6 +3,7 @@
 import functools
 import os
 import warnings
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -13,8 +14,13 @@ from .plan import Choice, Plan
 
 BACKEND = "DROPIN_BACKEND"
 
-_ARCHITECTURES = {"hopper": ("sm_90",), "blackwell": ("sm_100", "sm_103", "sm_120", "sm_121")}
-_IN_GLUON = ("hopper",)
+# What each fast path needs, in words and as a test of the capability.
+_NEEDS: dict[str, tuple[str, Callable[[int], bool]]] = {
+    "blackwell": ("sm_100 or sm_103 or sm_120 or sm_121", lambda capability: capability in (100, 103, 120, 121)),
+    "hopper": ("sm_90", lambda capability: capability == 90),
+    "ampere": ("sm_80 or later, other than sm_90", lambda capability: capability >= 80 and capability != 90),
+}
+_IN_GLUON = ("hopper", "ampere")
 
 
 class Paths:
@@ -55,8 +61,9 @@ def unavailable(path: str, device: Device) -> str | None:
         return f"{BACKEND} is 'portable'"
     if device.backend == "interpreter":
         return "Triton's interpreter is on"
-    if device.arch not in _ARCHITECTURES[path]:
-        return f"it needs {' or '.join(_ARCHITECTURES[path])}, and the GPU is {device.arch}"
+    needs, suits = _NEEDS[path]
+    if not suits(device.capability):
+        return f"it needs {needs}, and the GPU is {device.arch}"
     return _gluon_fault(triton.__version__) if path in _IN_GLUON else None
 
 
@@ -66,5 +73,5 @@ def _gluon_fault(version: str) -> str | None:
     if is_tested(version):
         return None
     needs = "needs Triton {}.{} to {}.{}, found {}".format(*OLDEST_TRITON, *NEWEST_TRITON, version)
-    warnings.warn(f"The Hopper path {needs}; taking the slower portable path.", RuntimeWarning, stacklevel=1)
+    warnings.warn(f"This GPU's fast path {needs}; taking the slower portable path.", RuntimeWarning, stacklevel=1)
     return f"it {needs}"

@@ -19,6 +19,9 @@ class Options(NamedTuple):
         options: dict[str, Any] = {"num_warps": self.warps, "enable_fp_fusion": self.fuses}
         if self.stages is not None:
             options["num_stages"] = self.stages
+        if device.backend == "cuda":
+            # Triton's cache in memory does not tell one `TRITON_OVERRIDE_ARCH` from another.
+            options["arch"] = f"sm{device.capability}"
         # AMD's compiler refuses these two, whatever their values.
         if self.registers is not None and device.backend == "cuda":
             options["maxnreg"] = self.registers
