@@ -374,7 +374,7 @@ GROWING = {
     "varlen-more-sequences": lambda length: Varlen([(1, 1)] * (length - 990), 2, 2, WIDE, packing="qkvpacked"),
 }
 
-SPILL_BUDGETS = {"latent_attention": (32, 175), "merge_partials": (0, 0)}
+SPILL_BUDGETS = {"latent_attention": (32, 175)}
 SPILL_BUDGETS |= dict.fromkeys(("attend_queries", "differentiate_queries", "differentiate_keys"), (0, 0))
 SPILL_BUDGETS |= dict.fromkeys(("clear_counter", "merge_parts", "widen_queries"), (0, 0))
 SPILL_BUDGETS |= dict.fromkeys(("weigh_token", "differentiate_slab", "merge_shares"), (0, 0))

@@ -9,7 +9,7 @@ import torch
 
 @pytest.fixture
 def divide(mla):
-    return import_module(f"{mla.__name__}.latent.hopper.schedule").divide
+    return import_module(f"{mla.__name__}.latent.persistent.schedule").divide
 
 
 def test_shares_cover_every_block_on_the_workers_there_are(divide):
@@ -24,7 +24,7 @@ def test_shares_cover_every_block_on_the_workers_there_are(divide):
 
 
 def test_rounds_of_pieces_cover_the_batch_within_their_scratch(mla):
-    pieces = import_module(f"{mla.__name__}.latent.hopper.pieces")
+    pieces = import_module(f"{mla.__name__}.latent.persistent.pieces")
     device, draw = mla._runtime.Device("cuda", "sm_90", 132, 232448), random.Random(0)
     for _ in range(1000):
         count, size = draw.randint(1, 3000), int(2 ** draw.uniform(15, 29))
@@ -51,5 +51,5 @@ def test_caches_beyond_32_bit_offsets_are_left_to_the_portable_path(mla, pages, 
     q = torch.empty(1, 1, 64, 512, dtype=torch.bfloat16, device="meta")
     cache = torch.empty(pages, page_size, 1, 584, dtype=torch.uint8, device="meta")
     q, cache = mla._runtime.Plan().describe((q, cache), growing=())
-    reason = import_module(f"{mla.__name__}.latent.hopper.plan").unreachable(q, [("k_cache", cache)])
+    reason = import_module(f"{mla.__name__}.latent.persistent.reach").unreachable(q, [("k_cache", cache)])
     assert reason is None if taken else reason.startswith("k_cache")

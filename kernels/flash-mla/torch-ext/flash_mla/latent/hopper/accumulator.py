@@ -12,7 +12,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_accumulator,
 )
 
+from ..persistent.results import Results, is_partial, store_partial
 from .memory import Pipeline, barriers_address, read_word, slot_address, weights_in
+from .output import store_output
 from .protocol import (
     KEYS,
     LOADED,
@@ -29,7 +31,6 @@ from .protocol import (
     wait,
     weight_buffer,
 )
-from .results import Results, is_partial, store_output, store_partial
 from .widen import widen, widening_offsets
 
 # Products are 128 channels wide because ptxas refuses wider ones in a kernel that starts with 128 registers.

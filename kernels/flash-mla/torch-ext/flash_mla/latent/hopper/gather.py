@@ -4,22 +4,14 @@ A warp copies 16 rows. This is PTX so that the addresses are ready before the wa
 and so that copies follow each other without the barriers that Gluon would put between them.
 """
 
-from typing import NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
 from ..._runtime.ptx import pinned, run, shared_value
+from ..persistent.sources import Rows, byte_of
 from .barriers import Gate
 from .memory import PANEL_BYTES
-
-HOLE = constexpr(0xFFFFFFFF)
-
-
-class Rows(NamedTuple):
-    source: tensor  # an address
-    offset: tensor  # of each thread's row, in 16 bytes, or HOLE for one that is to read as zeros
 
 
 @gluon.jit
@@ -84,11 +76,6 @@ def _piece_copy(size: int) -> str:
         "{ .reg .pred active, hole; setp.ne.s32 active, $4, 0; setp.eq.s32 hole, $3, -1;"
         f"@active cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$1], [$2], {size}, hole; }}"
     )
-
-
-@gluon.jit
-def byte_of(rows: Rows, start: tensor) -> tensor:
-    return rows.source + rows.offset.to(gl.int64) * 16 + start
 
 
 @gluon.jit

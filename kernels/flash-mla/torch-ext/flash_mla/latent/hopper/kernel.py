@@ -5,15 +5,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr
 
 from ..._runtime.ptx import run
+from ..persistent.results import Outputs, results_of
+from ..persistent.schedule import Place, Schedule, find_place
+from ..persistent.sources import Queries
 from .accumulator import accumulate
 from .loader import load
 from .memory import allocate, barriers_address
 from .protocol import ACCUMULATOR_WARPS, SCORER_WARPS, initialise
-from .results import Outputs, results_of
-from .schedule import Place, Schedule, find_place
 from .scorer import score
 from .softmax import Scales, with_descales
-from .sources import Queries
 
 
 @gluon.jit

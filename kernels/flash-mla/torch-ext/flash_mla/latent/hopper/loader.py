@@ -7,8 +7,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
 from ..._runtime.ptx import opaque
+from ..persistent.schedule import Place, Schedule, place_after, record_piece, record_split
+from ..persistent.sources import Queries, Rows, count_blocks, key_rows, query_rows, read_indices, rope_rows, select
+from ..persistent.variant import BY_TABLE
 from .barriers import Gate
-from .gather import Rows, copy_piece, copy_rows, finish_copies, hole_bits, loader_threads, prefetch_line, row_of
+from .gather import copy_piece, copy_rows, finish_copies, hole_bits, loader_threads, prefetch_line, row_of
 from .horizon import write_horizon
 from .memory import (
     PANEL_BYTES,
@@ -42,10 +45,7 @@ from .protocol import (
     wait,
     weight_buffer,
 )
-from .schedule import Place, Schedule, place_after, record_piece, record_split
-from .sources import Queries, count_blocks, key_rows, query_rows, read_indices, rope_rows, select
 from .threads import afresh
-from .variant import BY_TABLE
 from .widen import SCALES_PANEL, widen_rope
 
 
@@ -175,7 +175,7 @@ def load(
         batch, token = query // queries.tokens, query % queries.tokens
         selection = select(scopes, batch, token, VARIANT)
         blocks = count_blocks(selection.kept)
-        index = read_indices(scopes, selection, afresh(thread, cursor.item.slot), first, VARIANT)
+        index = read_indices(scopes, selection, row_of(afresh(thread, cursor.item.slot)), first, VARIANT)
         if IN_PIECES:
             last, target = record_piece(schedule, query, first, blocks, queries.heads)
         elif VARIANT.splits:
@@ -185,9 +185,9 @@ def load(
             last = blocks
             target = 2 * query
         # Indices run two blocks ahead, and the first must not queue behind the query's copies.
-        rows, to_scales = key_rows(scopes, selection, thread, first, index, VARIANT)
-        index = read_indices(scopes, selection, afresh(thread, cursor.item.slot), first + 1, VARIANT)
-        heads = query_rows(queries, afresh(thread, cursor.item.slot), batch, token)
+        rows, to_scales = key_rows(scopes, selection, row_of(thread), first, index, VARIANT)
+        index = read_indices(scopes, selection, row_of(afresh(thread, cursor.item.slot)), first + 1, VARIANT)
+        heads = query_rows(queries, row_of(afresh(thread, cursor.item.slot)), batch, token)
         cursor = _load_item(pipe, scopes, barriers, thread, cursor, heads, 0, 0, QUERY, QUERY, VARIANT)
 
         for block in range(first, last):
@@ -198,9 +198,9 @@ def load(
             cursor = _load_item(pipe, scopes, barriers, thread, cursor, rows, to_scales, details, note, KEYS, VARIANT)
             if block == first:  # the tails wait for the previous segment's last scores; the keys need not
                 fresh = afresh(thread, cursor.item.slot)
-                _load_tails(pipe, barriers, fresh, query_rows(queries, fresh, batch, token), segment, VARIANT)
-            rows, to_scales = key_rows(scopes, selection, thread, block + 1, index, VARIANT)
-            index = read_indices(scopes, selection, afresh(thread, cursor.item.slot), block + 2, VARIANT)
+                _load_tails(pipe, barriers, fresh, query_rows(queries, row_of(fresh), batch, token), segment, VARIANT)
+            rows, to_scales = key_rows(scopes, selection, row_of(thread), block + 1, index, VARIANT)
+            index = read_indices(scopes, selection, row_of(afresh(thread, cursor.item.slot)), block + 2, VARIANT)
 
         segment = adjacent_segment(segment)
         if IN_PIECES:

@@ -7,6 +7,8 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from ..._runtime.gluon import sync_warps
 from ..._runtime.ptx import opaque, run, shared_value
+from ..persistent.results import Results, finish_heads
+from ..persistent.variant import BY_TABLE
 from . import softmax
 from .gather import row_of
 from .horizon import mask_beyond_horizon
@@ -40,10 +42,8 @@ from .protocol import (
     wait,
     weight_buffer,
 )
-from .results import Results, finish_heads
 from .softmax import Scales
 from .threads import HEADS, SCORES, afresh, heads_of, scorer_threads
-from .variant import BY_TABLE
 
 QUERY_OPERAND = constexpr(gl.DotOperandLayout(0, SCORES.value, 2))
 

@@ -8,12 +8,11 @@ from triton.experimental.gluon.language import constexpr, shared_memory_descript
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from ..._runtime.ptx import shared_value
+from ..persistent.results import LOG2E, NO_BASE
 from .gather import row_of
-from .results import LOG2E
 from .threads import HEADS, SCORES, first_head_of, first_key_of
 
 HEADROOM = 5.0  # weights may reach 2**HEADROOM before their base moves, so the output is seldom rescaled
-NO_BASE = constexpr(-(2.0**126))  # before any valid key; finite, so that holes give exp2(-inf)
 
 
 class Scales(NamedTuple):

@@ -13,8 +13,9 @@ from triton.experimental.gluon.language import constexpr, tensor
 
 from ..._runtime.ptx import pinned, run
 from ...cache.formats import BARE_FORMATS, FORMATS, Format
+from ..persistent.sources import Rows, byte_of
 from .barriers import Gate
-from .gather import Rows, byte_of, row_of
+from .gather import row_of
 from .memory import PANEL_BYTES
 
 SCALES_PANEL = constexpr(4)

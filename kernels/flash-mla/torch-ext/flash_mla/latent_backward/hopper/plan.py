@@ -4,7 +4,7 @@ from functools import partial
 
 from ..._runtime import Descriptor, Device, Operand, Options, Plan, Strided, cdiv, varying
 from ...latent.hopper.memory import PANELS
-from ...latent.hopper.plan import unreachable
+from ...latent.persistent.reach import unreachable
 from ..gradients import SLABS
 from ..launches import RESIDENT_BYTES, Backward, Step, count_passes, parts_to_fit_l2, plan_rounds, query_gradient_alone
 from ..rounds import KEY_BLOCK, Round

@@ -17,7 +17,7 @@ from ...._runtime import Strided, address
 from ...._runtime.gluon import start_bulk_load, sync_warps
 from ...._runtime.ptx import opaque
 from ...._runtime.ring import Ring, new_barriers, receive
-from ..pieces import piece_length
+from ...persistent.pieces import piece_length
 from .products import RUN, RUNS, add_values, score, widen_channels
 from .results import Outputs, final_lse, finite_shift
 from .shares import KEYS, Requests, cells_of, find_share, first_piece, length_of, record_followers

@@ -5,7 +5,7 @@ import torch
 from ...._runtime import Descriptor, Device, Operand, Options, Plan, Strided, cdiv, is_aligned, unaligned, varying
 from ....cache.formats import VALUE_DIM
 from ...attention import DenseAttention
-from ..pieces import LONGEST_AXIS, most_pieces, rounds_of
+from ...persistent.pieces import LONGEST_AXIS, most_pieces, rounds_of
 from .kernel import ROPE, VALUES, Queries, Scales, Table, attend_share, swizzled
 from .results import Outputs, merge_shares
 from .shares import KEYS, LEAST_SHARE, Requests

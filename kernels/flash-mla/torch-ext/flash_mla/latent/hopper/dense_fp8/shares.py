@@ -12,7 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
-from ..pieces import piece_length
+from ...persistent.pieces import piece_length
 
 KEYS = constexpr(64)
 LEAST_SHARE = constexpr(3)

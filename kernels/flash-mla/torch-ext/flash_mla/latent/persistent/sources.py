@@ -1,4 +1,4 @@
-"""Where a query's heads and a block's keys lie in global memory."""
+"""Where a query's heads and a block's keys lie in global memory. `row` is each thread's among 64."""
 
 from typing import NamedTuple
 
@@ -7,8 +7,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
 from ..._runtime.ptx import opaque
-from .gather import HOLE, Rows, row_of
 from .variant import BY_ROW, BY_TABLE
+
+HOLE = constexpr(0xFFFFFFFF)
+
+
+class Rows(NamedTuple):
+    source: tensor  # an address
+    offset: tensor  # of each thread's row, in 16 bytes, or HOLE for one that is to read as zeros
 
 
 class Queries(NamedTuple):
@@ -69,9 +75,14 @@ class Selection(NamedTuple):
 
 
 @gluon.jit
-def query_rows(queries: Queries, thread: tensor, batch: tensor, token: tensor) -> Rows:
+def byte_of(rows: Rows, start: tensor) -> tensor:
+    return rows.source + rows.offset.to(gl.int64) * 16 + start
+
+
+@gluon.jit
+def query_rows(queries: Queries, row: tensor, batch: tensor, token: tensor) -> Rows:
     start = batch.to(gl.int64) * queries.batch_stride + token.to(gl.int64) * queries.token_stride
-    head = gl.program_id(0) * 64 + row_of(thread)
+    head = gl.program_id(0) * 64 + row
     offset = gl.where(head < queries.heads, (head * queries.head_stride).to(gl.uint32), HOLE)
     return Rows(queries.data.to(gl.int64) + start * 16, offset)
 
@@ -123,8 +134,8 @@ def select(scopes: gl.tuple, batch: tensor, token: tensor, VARIANT: constexpr) -
 
 
 @gluon.jit
-def _positions(thread: tensor, block: tensor) -> tensor:
-    return (opaque(block) * 64 + row_of(thread)).to(gl.uint32)
+def _positions(row: tensor, block: tensor) -> tensor:
+    return (opaque(block) * 64 + row).to(gl.uint32)
 
 
 @gluon.jit
@@ -135,33 +146,33 @@ def _past_padding(selection: Selection, position: tensor) -> tensor:
 
 
 @gluon.jit
-def read_indices(scopes: gl.tuple, selection: Selection, thread: tensor, block: tensor, VARIANT: constexpr) -> tensor:
+def read_indices(scopes: gl.tuple, selection: Selection, row: tensor, block: tensor, VARIANT: constexpr) -> tensor:
     """Each thread's index or page, unsigned, so that negative ones and those past the end all lie beyond any cache."""
     if VARIANT.lookup == BY_TABLE:
-        position = _positions(thread, block)
+        position = _positions(row, block)
         entry = selection.starts[0] + _past_padding(selection, position) // scopes[0].page_size.to(gl.uint32)
         return gl.load(entry, mask=position < selection.kept[0], other=-1).to(gl.uint32)
     else:
-        return _read_listed(selection, thread, block)
+        return _read_listed(selection, row, block)
 
 
 @gluon.jit
-def _read_listed(selection: Selection, thread: tensor, block: tensor) -> tensor:
+def _read_listed(selection: Selection, row: tensor, block: tensor) -> tensor:
     first, start, kept = opaque(block) * 64, selection.starts[0], selection.kept[0]
     if len(selection.starts) == 2:
         is_extra = block >= selection.main_blocks
         first -= gl.where(is_extra, selection.main_blocks * 64, 0)
         start, kept = gl.where(is_extra, selection.starts[1], start), gl.where(is_extra, selection.kept[1], kept)
-    return gl.load(start + first + row_of(thread), mask=row_of(thread) < kept - first, other=-1).to(gl.uint32)
+    return gl.load(start + first + row, mask=row < kept - first, other=-1).to(gl.uint32)
 
 
 @gluon.jit
 def key_rows(
-    scopes: gl.tuple, selection: Selection, thread: tensor, block: tensor, index: tensor, VARIANT: constexpr
+    scopes: gl.tuple, selection: Selection, row: tensor, block: tensor, index: tensor, VARIANT: constexpr
 ) -> gl.tuple:
     """A block's rows, and how far into each its scales lie, in 8 bytes."""
     if VARIANT.lookup == BY_TABLE:
-        return _paged_rows(scopes[0], selection, thread, block, index), gl.zeros_like(index)
+        return _paged_rows(scopes[0], selection, row, block, index), gl.zeros_like(index)
     else:
         return _listed_rows(scopes[0], scopes[len(scopes) - 1], block >= selection.main_blocks, index, VARIANT)
 
@@ -175,11 +186,11 @@ def rope_rows(keys: PagedKeys | ListedKeys, rows: Rows) -> Rows:
 
 
 @gluon.jit
-def _paged_rows(keys: PagedKeys, selection: Selection, thread: tensor, block: tensor, page: tensor) -> Rows:
+def _paged_rows(keys: PagedKeys, selection: Selection, row: tensor, block: tensor, page: tensor) -> Rows:
     head_offset = (selection.token * keys.head_stride).to(gl.uint32)  # dense decode's "tokens" are KV heads
     page_offset = page * keys.page_stride.to(gl.uint32)
-    row = _past_padding(selection, _positions(thread, block)) % keys.page_size.to(gl.uint32)
-    offset = page_offset + row * keys.row_stride.to(gl.uint32) + head_offset
+    in_page = _past_padding(selection, _positions(row, block)) % keys.page_size.to(gl.uint32)
+    offset = page_offset + in_page * keys.row_stride.to(gl.uint32) + head_offset
     return Rows(keys.cache.to(gl.int64), gl.where(page < keys.pages.to(gl.uint32), offset, HOLE))
 
 

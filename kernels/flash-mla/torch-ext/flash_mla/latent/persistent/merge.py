@@ -5,8 +5,17 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
 from ..._runtime.ptx import run
-from .results import PARTIAL_SIZE, PARTIAL_STATS, PARTIAL_UNIT, Outputs, conclude, read_sinks, results_of, token_start
-from .softmax import NO_BASE
+from .results import (
+    NO_BASE,
+    PARTIAL_SIZE,
+    PARTIAL_STATS,
+    PARTIAL_UNIT,
+    Outputs,
+    conclude,
+    read_sinks,
+    results_of,
+    token_start,
+)
 
 # A partial output is stored in quads: two channels of two heads. A thread follows one quad through
 # all parts, so nothing crosses threads. The axes are parts, threads, then the quad or its heads.
@@ -49,6 +58,7 @@ def merge_partials(
     IN_PIECES: constexpr,
     PARTS: constexpr,
     RUNS: constexpr,
+    OVERLAPS: constexpr,
 ) -> None:
     """A program merges RUNS runs of channels of 16 heads of one entry of `merges`, PARTS parts at a time."""
     first_run, group = gl.program_id(0) * RUNS, gl.program_id(1)
@@ -58,7 +68,8 @@ def merge_partials(
     results, heads = results_of(outputs), outputs.heads
     sinks = read_sinks(results, head)
 
-    run("griddepcontrol.wait;", "=r", ())
+    if OVERLAPS:
+        run("griddepcontrol.wait;", "=r", ())
     # The smallest calls are cut evenly, and would notice the wait for these loads.
     query, first, followers = gl.program_id(2), gl.program_id(2) * even_parts, even_parts - 1
     if even_parts == 0:

@@ -118,7 +118,7 @@ def _record(schedule: Schedule, entry: tensor, query: tensor, first: tensor, fol
 @gluon.jit
 def _cells(schedule: Schedule, scopes: gl.tuple, tokens: tensor, first: tensor, VARIANT: constexpr) -> tensor:
     """Of each query in the vector that starts at `first`."""
-    number = first + gl.arange(0, MAX_SPLIT_QUERIES, gl.BlockedLayout([1], [32], [4], [0]))
+    number = first + gl.arange(0, MAX_SPLIT_QUERIES, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     blocks = count_blocks(kept_keys(scopes, gl.minimum(number, schedule.queries - 1) // tokens, VARIANT))
     return gl.where(number < schedule.queries, blocks + schedule.overhead, 0)
 
