@@ -129,6 +129,7 @@ _SCHEDULES = {
     **{f"decode-b{b}": Decode(b, 2, 128, 576, Scope(2048, tokens=16384), scales="mixed") for b in BATCHES},
     **{f"decode-b{b}-ragged": Decode(b, 1, 64, d, ragged(130, 256), ragged(1024, 2)) for b, d in alternating(BATCHES)},
     **{f"decode-many-h{h}-d{d}": Decode(67, 3, h, d, ragged(200, 69)) for h, d in alternating((*HEADS, 200))},
+    **{f"decode-many-h24-d{d}": Decode(67, 3, 24, d, ragged(200, 69), ragged(70), scales="mixed") for d in DIMS},
     **{f"decode-many-k{k}-d{d}": Decode(233, 3, 64, d, Scope(k)) for k in (*TOPKS, 128) for d in DIMS},
     **{f"decode-many-short-d{d}": Decode(500, 2, 64, d, Scope(256, lengths="short")) for d in DIMS},
     **{
@@ -384,7 +385,18 @@ WIDE_VARLEN = Varlen([(2, 2)], dims=WIDE)
 ROPE_APART = [Dense([999], leftpad=[9], rope_apart=True), plain(1, 1, 16, 576, Scope(2048), rope_apart=True)]
 
 
+def ampere_cases(arch):
+    """V32 fills shared memory the furthest. To save time, one target stands for all in the other formats."""
+    cases = [Prefill(1, 64, 576, 64), Decode(1, 1, 64, 576, Scope(2048)), DenseFp8(Dense([999]))]
+    if arch == "sm_89":
+        cases += [*format_cases.COMPILED["hopper"], Decode(1, 1, 32, 512, Scope(64), ragged(64)), *ROPE_APART]
+        cases += [Dense([999], 4, dtype=FP16, batch_invariant=True)]
+    return cases
+
+
 def compiled_calls(kernel, path):
+    if path == "ampere":
+        return [case.build(kernel) for case in ampere_cases(kernel._runtime.device.describe_device(None).arch)]
     if path == "hopper":
         # Every format, whole and split: some fill shared memory to within a few bytes. Neither the dtype nor an
         # extra cache changes what they take of it.

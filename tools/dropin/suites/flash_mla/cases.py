@@ -23,6 +23,11 @@ _MARGINS = {"strided": 8, "unaligned": 3}
 DECODE_LSE = Tolerance(torch.float32, 1e-6, 8.01 / 65536, 1e-7, may_be_infinite=True)
 
 
+def on_ampere(fast: bool | None) -> list[set[str]]:
+    """That path takes the same calls as Hopper's."""
+    return [{"ampere"}, {"portable"}] if fast is None else [{"ampere" if fast else "portable"}]
+
+
 def prefill_problem(fast: bool = True, **arguments: Any) -> Problem:
     """A call of `flash_mla_sparse_fwd`, under the tolerances of FlashMLA's own tests."""
     dtype = arguments["q"].dtype
@@ -35,6 +40,7 @@ def prefill_problem(fast: bool = True, **arguments: Any) -> Problem:
         precision=dtype,
         row_arguments=("q", "indices", "topk_length"),
         fast=fast,
+        on_ampere=on_ampere(fast),
     )
 
 
@@ -45,6 +51,7 @@ def with_gradients(problem: Problem, names: Sequence[str], grad: Tensor) -> Prob
         cosine = 5e-5 if name == "attn_sink" else 7e-6
         problem.outputs[f"d{name}"] = Tolerance(problem.arguments[name].dtype, math.inf, 0.0, cosine)
     problem.arguments[OUTPUT_GRADIENT], problem.differentiated = grad, names
+    problem.on_ampere = [paths | {"portable"} for paths in problem.on_ampere]
     # The gradients of kv and of the sink sum over every token.
     problem.row_arguments = (*problem.row_arguments, OUTPUT_GRADIENT) if set(names) == {"q"} else ()
     return problem
@@ -61,6 +68,7 @@ def decode_problem(kernel: ModuleType, fast: bool = True, unit: float = 1.0, **a
         precision=dtype,
         row_arguments=("q", "indices", "topk_length", "extra_indices_in_kvcache", "extra_topk_length"),
         fast=fast,
+        on_ampere=on_ampere(fast),
         most_scratch_bytes=decode_scratch(arguments),
     )
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...parity import Tolerance
 from ...problem import Problem
-from .cases import DECODE_LSE, Scores, Strides, decode_scratch, shape_scores, split_cache, with_strides
+from .cases import DECODE_LSE, Scores, Strides, decode_scratch, on_ampere, shape_scores, split_cache, with_strides
 
 _GARBAGE_PAGE = 2147480000
 
@@ -26,6 +26,7 @@ def dense_problem(kernel: ModuleType, fast: bool = True, unit: float = 1.0, **ar
         precision=dtype,
         row_arguments=("q", "block_table", "cache_seqlens", "cache_leftpad"),
         fast=fast,
+        on_ampere=on_ampere(fast),
         most_scratch_bytes=decode_scratch(arguments),
     )
 
@@ -105,7 +106,8 @@ def in_fp8(kernel: ModuleType, problem: Problem, as_vllm: bool = True) -> Proble
         arguments[name] = codes.as_strided(x.shape, x.stride(), x.storage_offset()).copy_(x / factor)
         arguments[descale] = x.new_full((1,), factor, dtype=torch.float32)
     cache = arguments["k_cache"]
-    problem = replace(problem, arguments=arguments, fast=problem.fast and (cache.is_contiguous() or None))
+    fast = problem.fast and (cache.is_contiguous() or None)
+    problem = replace(problem, arguments=arguments, fast=fast, on_ampere=on_ampere(fast))
     if not as_vllm:
         return problem
     del arguments["batch_invariant"]

@@ -13,7 +13,7 @@ from ..cache.formats import VALUE_DIM
 from .attention import DenseAttention, Keys, SparseAttention
 from .calls import DenseDecode, Prefill, SparseDecode, dtype_of_output, format_of_keys
 
-_PATHS = Paths(__package__, "hopper", "portable")
+_PATHS = Paths(__package__, "hopper", "ampere", "portable")
 
 
 def _new_lse(q: AnyTensor) -> AnyTensor:

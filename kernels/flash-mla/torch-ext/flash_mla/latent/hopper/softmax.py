@@ -8,11 +8,9 @@ from triton.experimental.gluon.language import constexpr, shared_memory_descript
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from ..._runtime.ptx import shared_value
-from ..persistent.results import LOG2E, NO_BASE
+from ..persistent.results import HEADROOM, LOG2E, NO_BASE
 from .gather import row_of
 from .threads import HEADS, SCORES, first_head_of, first_key_of
-
-HEADROOM = 5.0  # weights may reach 2**HEADROOM before their base moves, so the output is seldom rescaled
 
 
 class Scales(NamedTuple):
@@ -83,7 +81,7 @@ def _move_base(base: str, rescale: str, top: str) -> str:
 _FOLLOW_SCORES = constexpr(
     "{ .reg .pred grown, begun; .reg .f32 best, other; mov.f32 $2, 1.0; mov.f32 $3, 1.0;"
     "sub.f32 best, $4, $0; sub.f32 other, $5, $1; max.f32 best, best, other;"
-    f"setp.gt.f32 grown, best, {HEADROOM}; vote.sync.any.pred grown, grown, -1; @!grown bra.uni DONE;"
+    f"setp.gt.f32 grown, best, {HEADROOM.value}; vote.sync.any.pred grown, grown, -1; @!grown bra.uni DONE;"
     f"{_move_base('$0', '$2', '$4')}{_move_base('$1', '$3', '$5')} DONE: }}"
 )
 

@@ -10,6 +10,7 @@ from ..._runtime.ptx import opaque
 from .variant import BY_ROW
 
 LOG2E = constexpr(1.4426950408889634)
+HEADROOM = constexpr(5.0)  # weights may reach 2**HEADROOM before their base moves, so sums are seldom rescaled
 NO_BASE = constexpr(-(2.0**126))  # before any valid key; finite, so that holes give exp2(-inf)
 
 # A partial result is float32: 64 heads' base-2 log-sum-exps, their largest scores, their outputs.
@@ -118,9 +119,12 @@ def finish_heads(
 
 
 @gluon.jit
-def store_partial(results: Results, target: tensor, out: tensor) -> None:
-    groups = out.reshape([4, 2, 8, 64, 4, 2]).permute((0, 3, 2, 4, 1, 5)).reshape([4, 16 * 512])
-    group = gl.arange(0, 4, gl.SliceLayout(1, groups.type.layout))[:, None] + opaque(0)
-    starts = results.partials + (target >> 1) * PARTIAL_UNIT + PARTIAL_STATS + group * (16 * 512)
-    pointers = starts + gl.arange(0, 16 * 512, gl.SliceLayout(0, groups.type.layout))[None, :]
+def store_partial(results: Results, target: tensor, out: tensor, FIRST_CHANNEL: constexpr = 0) -> None:
+    """`out` is [heads, channels]."""
+    GROUPS: constexpr = out.shape[0] // 16
+    SIZE: constexpr = 16 * out.shape[1]
+    groups = out.reshape([GROUPS, 2, 8, out.shape[1] // 8, 4, 2]).permute((0, 3, 2, 4, 1, 5)).reshape([GROUPS, SIZE])
+    group = gl.arange(0, GROUPS, gl.SliceLayout(1, groups.type.layout))[:, None] + opaque(0)
+    starts = results.partials + (target >> 1) * PARTIAL_UNIT + (PARTIAL_STATS + 16 * FIRST_CHANNEL) + group * (16 * 512)
+    pointers = starts + gl.arange(0, SIZE, gl.SliceLayout(0, groups.type.layout))[None, :]
     gl.store(gl.multiple_of(pointers, [16, 16]), groups, mask=gl.program_id(0) * 64 + group * 16 < results.heads)

@@ -188,3 +188,43 @@ def record_split(schedule: Schedule, query: tensor, first: tensor, last: tensor,
         _record(schedule, entry, query, gl.program_id(1), gl.cdiv(blocks - last, schedule.share))
     part = 2 * (gl.program_id(0) * gl.num_programs(1) + gl.program_id(1)) + (first == 0).to(gl.int32)
     return gl.where(last - first == blocks, 2 * query, 2 * 4 * part + 1)
+
+
+@gluon.jit
+def first_place(schedule: Schedule, scopes: gl.tuple, tokens: tensor, VARIANT: constexpr) -> gl.tuple:
+    """The schedule with its share, and where this worker starts."""
+    if VARIANT.splits:
+        share, place = find_place(schedule, scopes, tokens, VARIANT)
+        schedule = Schedule(schedule.queries, share, schedule.overhead, schedule.merges, schedule.pieces)
+    else:
+        place = Place(gl.program_id(1), gl.to_tensor(0), gl.to_tensor(1))
+    return schedule, place
+
+
+@gluon.jit
+def has_segment(schedule: Schedule, place: Place) -> tensor:
+    return (place.query < schedule.queries) & (place.stop > (place.first if len(schedule.pieces) == 1 else 0))
+
+
+@gluon.jit
+def begin_segment(schedule: Schedule, place: Place, blocks: tensor, heads: tensor, VARIANT: constexpr) -> gl.tuple:
+    """The block at which it stops, and its target."""
+    if len(schedule.pieces) == 1:
+        last, target = record_piece(schedule, place.query, place.first, blocks, heads)
+    elif VARIANT.splits:
+        last = gl.minimum(blocks, place.stop)
+        target = record_split(schedule, place.query, place.first, last, blocks)
+    else:
+        last, target = blocks, 2 * place.query
+    return last, target
+
+
+@gluon.jit
+def next_place(schedule: Schedule, place: Place, last: tensor, blocks: tensor, VARIANT: constexpr) -> Place:
+    if len(schedule.pieces) == 1:
+        place = place_after(schedule, place, last, blocks)
+    elif VARIANT.splits:
+        place = Place(place.query + 1, gl.to_tensor(0), place.stop - (blocks + schedule.overhead))
+    else:
+        place = Place(place.query + gl.num_programs(1), place.first, place.stop)
+    return place

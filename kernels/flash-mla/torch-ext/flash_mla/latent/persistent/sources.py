@@ -148,22 +148,29 @@ def _past_padding(selection: Selection, position: tensor) -> tensor:
 @gluon.jit
 def read_indices(scopes: gl.tuple, selection: Selection, row: tensor, block: tensor, VARIANT: constexpr) -> tensor:
     """Each thread's index or page, unsigned, so that negative ones and those past the end all lie beyond any cache."""
-    if VARIANT.lookup == BY_TABLE:
-        position = _positions(row, block)
-        entry = selection.starts[0] + _past_padding(selection, position) // scopes[0].page_size.to(gl.uint32)
-        return gl.load(entry, mask=position < selection.kept[0], other=-1).to(gl.uint32)
-    else:
-        return _read_listed(selection, row, block)
+    entry, is_kept = entries_of(scopes, selection, row, block, VARIANT)
+    return gl.load(entry, mask=is_kept, other=-1).to(gl.uint32)
 
 
 @gluon.jit
-def _read_listed(selection: Selection, row: tensor, block: tensor) -> tensor:
+def entries_of(scopes: gl.tuple, selection: Selection, row: tensor, block: tensor, VARIANT: constexpr) -> gl.tuple:
+    """Pointers into the indices or the table, and their mask."""
+    if VARIANT.lookup == BY_TABLE:
+        position = _positions(row, block)
+        entry = selection.starts[0] + _past_padding(selection, position) // scopes[0].page_size.to(gl.uint32)
+        return entry, position < selection.kept[0]
+    else:
+        return _listed_entries(selection, row, block)
+
+
+@gluon.jit
+def _listed_entries(selection: Selection, row: tensor, block: tensor) -> gl.tuple:
     first, start, kept = opaque(block) * 64, selection.starts[0], selection.kept[0]
     if len(selection.starts) == 2:
         is_extra = block >= selection.main_blocks
         first -= gl.where(is_extra, selection.main_blocks * 64, 0)
         start, kept = gl.where(is_extra, selection.starts[1], start), gl.where(is_extra, selection.kept[1], kept)
-    return gl.load(start + first + row, mask=row < kept - first, other=-1).to(gl.uint32)
+    return start + first + row, row < kept - first
 
 
 @gluon.jit
