@@ -103,6 +103,7 @@ GPU_PARITY = {
     **{f"full-decode-{name}": Decode(301, tracked_rows=290, **layer) for name, layer in _WIDE.items()},
     **{f"full-prefill-d{d}": Prefill(_RAGGED, channels=d, activation="silu") for d in (128, 1000, 1002, 2048, 6144)},
     **{f"full-decode-b{b}-d{d}": Decode(b, channels=d) for b in (1, 17, 64, 257) for d in (128, 6144)},
+    **{f"full-decode-d{d}": Decode(17, tracked_rows=9, channels=d) for d in (1000, 1001, 1002)},
     "full-verify": Prefill((4,) * 300, channels=6144),
     "full-update": Update(_RAGGED + SHORT * 30, channels=6144),
     "full-update-odd": Update(SHORT * 30, channels=1001, width=8),

@@ -3,6 +3,17 @@
 import triton
 import triton.language as tl
 
+from .._runtime import Strided
+
+
+@triton.jit
+def in_units(x: Strided, UNIT: tl.constexpr) -> Strided:
+    """Show that all strides but the last are multiples of UNIT."""
+    strides = ()
+    for i in tl.static_range(len(x.strides) - 1):
+        strides = strides + (x.strides[i] // UNIT * UNIT,)
+    return Strided(x.data, strides + (x.strides[len(x.strides) - 1],))
+
 
 @triton.jit
 def first_channel(channels: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:

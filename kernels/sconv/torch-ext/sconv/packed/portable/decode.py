@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ..._runtime import Strided, address
-from ...portable.addressing import locate
+from ...portable.addressing import in_units, locate
 from ...portable.launch import await_inputs
 from ...portable.taps import convolve, load_taps
 
@@ -33,9 +33,12 @@ def decode(
     FORM: tl.constexpr,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
+    UNIT: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
     """A small call is all latency, which a division by a variable channel count would add to."""
+    if UNIT > 1:
+        x, cache = in_units(x, UNIT), in_units(cache, UNIT)
     block, channel = locate(channels, CHANNELS, FORM.span)
     row = block * ROWS + tl.arange(0, ROWS)[:, None]
     is_row = row < batch

@@ -35,18 +35,20 @@ def _prefill(plan: Plan, call: Prefill) -> None:
         FORM=form_of(call.weight, tile.span, call.activation is not None, call.residual),
         TOKENS=tile.rows,
         CHANNELS=tile.channels,
-        UNIT=_unit(channels, call.x.stride(0), *call.cache.strides[:2]),
+        UNIT=_unit(call),
     )
 
 
-def _unit(*sizes: int) -> int:
-    """The largest power of two that divides them all, or 1 if Triton will find that by itself."""
+def _unit(call: Prefill | Decode) -> int:
+    """The largest power of two that divides every row's start, or 1 if Triton will find that by itself."""
+    sizes = (call.weight.shape[0], call.x.stride(0), *call.cache.strides[:2])
     return next(unit for unit in (16, 8, 4, 2, 1) if all(size % unit == 0 for size in sizes)) % 16 or 1
 
 
 def _decode(plan: Plan, call: Decode) -> None:
     batch, channels = call.x.shape[0], call.weight.shape[0]
-    tile, tracking = tiles.decode_tile(channels), None
+    tile, unit, tracking = tiles.decode_tile(channels), _unit(call), None
+    span = min(tile.span, unit) if unit > 1 else tile.span  # a thread's taps are those of one load's channels
     if call.track_mask is not None:
         rows = min(call.track_mask.shape[0], call.track_slots.shape[0])
         tracking = Tracking(_vector(call.track_mask), _vector(call.track_slots), varying(rows))
@@ -64,9 +66,10 @@ def _decode(plan: Plan, call: Decode) -> None:
         y=call.y,
         batch=batch,
         channels=channels,
-        FORM=form_of(call.weight, tile.span, call.activation is not None, call.residual),
+        FORM=form_of(call.weight, span, call.activation is not None, call.residual),
         ROWS=tile.rows,
         CHANNELS=tile.channels,
+        UNIT=unit,
     )
 
 

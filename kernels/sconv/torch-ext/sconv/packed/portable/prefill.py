@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ..._runtime import Strided, address
-from ...portable.addressing import load_inputs, locate
+from ...portable.addressing import in_units, load_inputs, locate
 from ...portable.launch import await_inputs
 from ...portable.taps import convolve, load_taps
 
@@ -41,7 +41,7 @@ def convolve_packed(
     """A tile that lies inside one sequence, with the rows before it, loads each row once and needs no other lookup."""
     KEPT: tl.constexpr = FORM.width - 1
     if UNIT > 1:  # Triton itself notices only multiples of 16
-        channels, x, cache = channels // UNIT * UNIT, _in_units(x, UNIT), _in_units(cache, UNIT)
+        channels, x, cache = channels // UNIT * UNIT, in_units(x, UNIT), in_units(cache, UNIT)
     block, channel = locate(channels, CHANNELS, FORM.span)
     first = block * TOKENS
     in_range = channel < channels
@@ -67,15 +67,6 @@ def convolve_packed(
             token = first + offset + tl.arange(0, _BOUNDARY_TOKENS)[:, None]
             inputs = _gather_inputs(x, cache, sequences, token, tokens, channel, in_range, KEPT)
             tl.store(y + token * channels + channel, convolve(taps, inputs, None, FORM), (token < tokens) & in_range)
-
-
-@triton.jit
-def _in_units(x: Strided, UNIT: tl.constexpr) -> Strided:
-    """Show that all strides but the last are multiples of UNIT."""
-    strides = ()
-    for i in tl.static_range(len(x.strides) - 1):
-        strides = strides + (x.strides[i] // UNIT * UNIT,)
-    return Strided(x.data, strides + (x.strides[len(x.strides) - 1],))
 
 
 @triton.jit
