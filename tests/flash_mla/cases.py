@@ -383,6 +383,10 @@ SPILL_BUDGETS |= {"attend_share": (32, 155)}
 
 WIDE_VARLEN = Varlen([(2, 2)], dims=WIDE)
 ROPE_APART = [Dense([999], leftpad=[9], rope_apart=True), plain(1, 1, 16, 576, Scope(2048), rope_apart=True)]
+IN_ROUNDS = [
+    Dense([16000] + [1] * 50, heads=128, batch_invariant=True),
+    DenseFp8(Dense([64000] + [1] * 50, 2, batch_invariant=True)),
+]
 
 
 def ampere_cases(arch):
@@ -390,7 +394,7 @@ def ampere_cases(arch):
     cases = [Prefill(1, 64, 576, 64), Decode(1, 1, 64, 576, Scope(2048)), DenseFp8(Dense([999]))]
     if arch == "sm_89":
         cases += [*format_cases.COMPILED["hopper"], Decode(1, 1, 32, 512, Scope(64), ragged(64)), *ROPE_APART]
-        cases += [Dense([999], 4, dtype=FP16, batch_invariant=True)]
+        cases += [Dense([999], 4, dtype=FP16, batch_invariant=True), IN_ROUNDS[0]]
     return cases
 
 
@@ -408,6 +412,7 @@ def compiled_calls(kernel, path):
         cases += [*ROPE_APART, *(DenseFp8(Dense([999], s_q)) for s_q in (1, 2, 4))]
         invariant = Dense([999], batch_invariant=True)
         cases += [invariant, DenseFp8(invariant), Decode(1, 1, 64, 576, Scope(2048), batch_invariant=True)]
+        cases += IN_ROUNDS
         cases += [Prefill(1, 128, 576, 64, differentiated=("kv",))]
         cases += [Into(Prefill(2, 16, 576, 2048, in_base_2=True), spare_heads=48), *format_cases.COMPILED[path]]
         return [case.build(kernel) for case in cases]

@@ -1,12 +1,13 @@
 """What decode's bits may depend on. With `batch_invariant`, not on a request's neighbours."""
 
 from functools import partial
+from importlib import import_module
 
 import pytest
 import torch
 
 from dropin.parity import bits
-from dropin.paths import taking
+from dropin.paths import taking, watching_launches
 from dropin.problem import judge, make_problem, poisoned_allocations
 from dropin.suites.flash_mla.cases import Decode, Scope
 from dropin.suites.flash_mla.dense import Dense, DenseFp8
@@ -65,6 +66,37 @@ def test_width_of_the_table_changes_no_bit(mla, path, wrap):
     for expected, from_wide, from_narrow in zip(tight, wide, narrow, strict=True):
         assert torch.equal(bits(from_wide), bits(expected))
         assert torch.equal(bits(from_narrow[short]), bits(expected[short]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case",
+    [
+        Dense([0, 9000, *[700, 3, 1300] * 400], heads=2),
+        DenseFp8(Dense([0, 9000, *[700, 3, 1300] * 400], heads=2)),
+        DenseFp8(Dense([0, 9000, *range(100, 3000, 99)], heads=40)),
+        Decode(40, 2, 24, 576, Scope(1500)),
+        Decode(40, 1, 64, 512, Scope(128), Scope(1024, 2, lengths="ragged")),
+    ],
+    ids=["dense", "fp8", "fp8-widened", "sparse", "sparse-extra"],
+)
+def test_rounds_change_no_bit(mla, path, monkeypatch, fresh_plans, case):
+    problem = make_problem("rounds", case, mla, "cuda")
+
+    def decode():
+        fresh_plans()
+        launches = []
+        with taking(path), poisoned_allocations(), watching_launches(launches.append):
+            return problem.call(mla, tile_scheduler_metadata=mla.get_mla_metadata()[0], batch_invariant=True), launches
+
+    expected, few = decode()
+    monkeypatch.setattr(
+        import_module(f"{mla.__name__}.latent.persistent.pieces"), "SCRATCH_PER_MULTIPROCESSOR", 1 << 15
+    )
+    results, many = decode()
+    assert path == "portable" or len(many) > len(few) + 2
+    for result, wanted in zip(results, expected, strict=True):
+        assert torch.equal(bits(result), bits(wanted))
 
 
 @pytest.mark.gpu

@@ -23,16 +23,12 @@ def test_shares_cover_every_block_on_the_workers_there_are(divide):
             assert (plan.workers - 1) * plan.share < cells <= plan.workers * plan.share
 
 
-def test_rounds_of_pieces_cover_the_batch_within_their_scratch(mla):
-    pieces = import_module(f"{mla.__name__}.latent.persistent.pieces")
-    device, draw = mla._runtime.Device("cuda", "sm_90", 132, 232448), random.Random(0)
-    for _ in range(1000):
-        count, size = draw.randint(1, 3000), int(2 ** draw.uniform(15, 29))
-        rounds = pieces.rounds_of(count, size, device)
-        assert [start for start, _ in rounds] + [count] == [0] + [stop for _, stop in rounds]
-        assert all(0 < stop - start <= rounds[0][1] for start, stop in rounds)
-        assert rounds[0][1] == 1 or rounds[0][1] * size <= 132 * pieces.SCRATCH_PER_MULTIPROCESSOR
-    assert pieces.rounds_of(66000, 4096, device) == [(0, 33000), (33000, 66000)], "the merge's grid has no more room"
+def test_scratch_for_pieces_is_bounded(mla):
+    room_for = import_module(f"{mla.__name__}.latent.persistent.pieces").room_for
+    device = mla._runtime.Device("cuda", "sm_90", 132, 232448)
+    assert room_for(1 << 18, 24, device) == 132 * 8
+    assert room_for(1 << 28, 24, device) == 48, "a round must be able to finish the query that it starts last"
+    assert room_for(2048, 2, device) == 65535, "the merge's grid has no more room"
 
 
 def test_no_batch_leaves_a_wave_nearly_empty(divide):

@@ -38,3 +38,14 @@ def _either(a: tensor, b: tensor) -> tensor:
 def shared_value(x: tensor, AXIS: constexpr) -> tensor:
     """Drop an axis along which x is constant. ptxas removes the shuffles, whose results go unused."""
     return gl.reduce(x, AXIS, _either)
+
+
+@gluon.jit
+def _add(a: tensor, b: tensor) -> tensor:
+    return a + b
+
+
+@gluon.jit
+def running_sum(x: tensor) -> tensor:
+    """Of a vector, each element included. Gluon has no `cumsum`."""
+    return gl.associative_scan(x, 0, _add)

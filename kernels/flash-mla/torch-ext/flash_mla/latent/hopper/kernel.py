@@ -6,7 +6,7 @@ from triton.experimental.gluon.language import constexpr
 
 from ..._runtime.ptx import run
 from ..persistent.results import Outputs, results_of
-from ..persistent.schedule import Place, Schedule, find_place
+from ..persistent.schedule import Schedule, await_round, first_place
 from ..persistent.sources import Queries
 from .accumulator import accumulate
 from .loader import load
@@ -32,15 +32,13 @@ def latent_attention(
     if VARIANT.splits:
         # The merge may be scheduled now; it waits for this grid before it reads.
         run("griddepcontrol.launch_dependents;", "=r", ())
-        share, place = find_place(schedule, scopes, queries.tokens, VARIANT)
-        schedule = Schedule(schedule.queries, share, schedule.overhead, schedule.merges, schedule.pieces)
-    else:
-        place = Place(gl.program_id(1), gl.to_tensor(0), gl.to_tensor(1))
+    await_round(schedule.pieces)
+    schedule, place = first_place(schedule, scopes, queries.tokens, VARIANT)
 
     pipe = allocate(queries.data.dtype.element_ty, VARIANT)
     initialise(barriers_address(pipe, VARIANT))
     results = results_of(outputs)
-    if len(descales) == 2:  # for the widened queries, or for the last round's merge
+    if len(descales) == 2:  # for the widened queries
         run("griddepcontrol.wait;", "=r", ())
     # Four warpgroups share 512 registers a thread. The loader is the default partition, which
     # reads arguments from the constant bank and so gets by on the 24 or 32 that are left.

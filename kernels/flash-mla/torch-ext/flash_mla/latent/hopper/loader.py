@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
 from ..._runtime.ptx import opaque
-from ..persistent.schedule import Place, Schedule, place_after, record_piece, record_split
+from ..persistent.schedule import Place, Schedule, begin_segment, has_segment, next_place
 from ..persistent.sources import Queries, Rows, count_blocks, key_rows, query_rows, read_indices, rope_rows, select
 from ..persistent.variant import BY_TABLE
 from .barriers import Gate
@@ -85,7 +85,7 @@ def _copy_codes(thread: tensor, rows: Rows, to_scales: tensor, slot: tensor, gat
     # RoPE channels that are part of the value go straight to their place.
     copy_rows(thread, rows, slot, gate, 0, FORMAT.code_bits // 2, FORMAT.rope_start if FORMAT.codes < 512 else 0)
     row = row_of(thread)
-    scales = slot + SCALES_PANEL * PANEL_BYTES + row * 128 + row % 8 * 16
+    scales = slot + SCALES_PANEL * PANEL_BYTES + row * 128 + (thread & 7) * 16
     if FORMAT.scale_bytes > 16:
         copy_piece(rows, to_scales.to(gl.int64) * 8 + (thread & 16), scales ^ (thread & 16), True, 16)
     elif FORMAT.scale_bytes > 0:
@@ -148,6 +148,18 @@ def _load_item(
 
 
 @gluon.jit
+def _batch_and_token(queries: Queries, query: tensor) -> gl.tuple:
+    batch = (query.to(gl.uint32) // queries.tokens.to(gl.uint32)).to(gl.int32)
+    return batch, query - batch * queries.tokens
+
+
+@gluon.jit
+def _heads_of(queries: Queries, thread: tensor, query: tensor) -> Rows:
+    batch, token = _batch_and_token(queries, query)
+    return query_rows(queries, row_of(thread), batch, token)
+
+
+@gluon.jit
 def _load_tails(
     pipe: Pipeline, barriers: tensor, thread: tensor, rows: Rows, segment: Item, VARIANT: constexpr
 ) -> None:
@@ -169,26 +181,19 @@ def load(
     nowhere = Rows(scopes[0].cache.to(gl.int64), gl.zeros_like(thread).to(gl.uint32))
     cursor = Cursor(first_item(), gl.to_tensor(STOP), nowhere)
     segment = first_segment()
-    IN_PIECES: constexpr = len(schedule.pieces) == 1
-    query, first, stop = place
-    while (query < schedule.queries) & (stop > (first if IN_PIECES else 0)):
-        batch, token = query // queries.tokens, query % queries.tokens
+    while has_segment(schedule, place):
+        batch, token = _batch_and_token(queries, place.query)
+        first = place.first
         selection = select(scopes, batch, token, VARIANT)
         blocks = count_blocks(selection.kept)
-        index = read_indices(scopes, selection, row_of(afresh(thread, cursor.item.slot)), first, VARIANT)
-        if IN_PIECES:
-            last, target = record_piece(schedule, query, first, blocks, queries.heads)
-        elif VARIANT.splits:
-            last = gl.minimum(blocks, stop)
-            target = record_split(schedule, query, first, last, blocks)
-        else:
-            last = blocks
-            target = 2 * query
         # Indices run two blocks ahead, and the first must not queue behind the query's copies.
-        rows, to_scales = key_rows(scopes, selection, row_of(thread), first, index, VARIANT)
+        first_index = read_indices(scopes, selection, row_of(afresh(thread, cursor.item.slot)), first, VARIANT)
+        last, target = begin_segment(schedule, place, blocks, queries.heads, VARIANT)
         index = read_indices(scopes, selection, row_of(afresh(thread, cursor.item.slot)), first + 1, VARIANT)
-        heads = query_rows(queries, row_of(afresh(thread, cursor.item.slot)), batch, token)
+        heads = _heads_of(queries, afresh(thread, cursor.item.slot), place.query)
         cursor = _load_item(pipe, scopes, barriers, thread, cursor, heads, 0, 0, QUERY, QUERY, VARIANT)
+        first_index = opaque(first_index).to(gl.uint32)  # awaited only now
+        rows, to_scales = key_rows(scopes, selection, row_of(thread), first, first_index, VARIANT)
 
         for block in range(first, last):
             note = gl.where(block == last - 1, target, KEYS)
@@ -196,21 +201,17 @@ def load(
             if VARIANT.lookup == BY_TABLE:
                 details = (selection.kept[0] - 64 * block, scopes[0].causal_tokens, scopes[0].group)
             cursor = _load_item(pipe, scopes, barriers, thread, cursor, rows, to_scales, details, note, KEYS, VARIANT)
-            if block == first:  # the tails wait for the previous segment's last scores; the keys need not
+            # The tails wait for the previous segment's last scores; the keys need not. With two scopes, Triton 3.9
+            # would peel the first block off the loop and spill.
+            if (opaque(block) if len(scopes) == 2 else block) == first:
                 fresh = afresh(thread, cursor.item.slot)
-                _load_tails(pipe, barriers, fresh, query_rows(queries, row_of(fresh), batch, token), segment, VARIANT)
+                tails = _heads_of(queries, fresh, afresh(place.query, cursor.item.slot))
+                _load_tails(pipe, barriers, fresh, tails, segment, VARIANT)
             rows, to_scales = key_rows(scopes, selection, row_of(thread), block + 1, index, VARIANT)
             index = read_indices(scopes, selection, row_of(afresh(thread, cursor.item.slot)), block + 2, VARIANT)
 
         segment = adjacent_segment(segment)
-        if IN_PIECES:
-            query, first, stop = place_after(schedule, Place(query, first, stop), last, blocks)
-        elif VARIANT.splits:
-            query += 1
-            first = 0
-            stop -= blocks + schedule.overhead
-        else:
-            query += gl.num_programs(1)
+        place = next_place(schedule, place, last, blocks, VARIANT)
 
     # Widening runs two items ahead, so it looks one past the first STOP.
     for _ in range(2 if FORMAT.is_fp8 else 1):

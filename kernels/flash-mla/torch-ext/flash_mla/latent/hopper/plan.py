@@ -35,7 +35,7 @@ def build(plan: Plan, call: Attention) -> None:
         call = call._replace(q=_widened(plan, call.q), format=BARE_FORMATS[call.format.head_dim])
     follows_widening = isinstance(call, DenseAttention) and bool(call.descales)
     options = Options(warps=LOADER_WARPS.value, registers=128, overlaps=follows_widening)
-    launch_workers(plan, call, Kernel(latent_attention, options, {"scales": scales_of(call.scale)}))
+    launch_workers(plan, call, Kernel(latent_attention, options, {"scales": scales_of(call.scale)}, awaits_rounds=True))
 
 
 def _widened(plan: Plan, q: Operand) -> Operand:

@@ -1,9 +1,4 @@
-"""The launches of a persistent kernel and of its merge, and the records that they read.
-
-No binary is specialised on an integer, or on the alignment of indices, lengths or the sink. Another tensor stands in
-for each pointer that a call does not use, and is never accessed through it. Only the left padding, a separate RoPE
-cache and the pieces are left out when absent, and so make variants: no registers can be spared for them.
-"""
+"""The launches of a persistent kernel and of its merge."""
 
 from typing import Any, NamedTuple
 
@@ -11,15 +6,22 @@ import torch
 
 from ..._runtime import Operand, Options, Plan, cdiv, unaligned, varying
 from ...cache.formats import VALUE_DIM
-from ..attention import DenseAttention, Keys, SparseAttention
+from ..attention import DenseAttention, SparseAttention
 from .merge import RUN_CHANNELS, merge_partials
-from .pieces import most_pieces, rounds_of
+from .pieces import most_pieces
+from .records import Attention, scopes_of, steps_of, variant_of
 from .results import PARTIAL_SIZE, PARTIAL_UNIT, Outputs
-from .schedule import Division, Pieces, Schedule, divide, divide_dense, divide_pieces, divide_uneven, divide_whole
-from .sources import ListedKeys, PagedKeys, Queries
-from .variant import BY_ROW, BY_SLOT, BY_TABLE, Variant
-
-Attention = SparseAttention | DenseAttention
+from .rounds import plan_rounds
+from .schedule import (
+    Division,
+    Schedule,
+    divide,
+    divide_dense,
+    divide_pieces,
+    divide_uneven,
+    divide_whole,
+)
+from .sources import Queries
 
 
 class Kernel(NamedTuple):
@@ -28,21 +30,17 @@ class Kernel(NamedTuple):
     function: Any
     options: Options
     arguments: dict[str, Any]
-
-
-def _steps(x: Operand, dim: int) -> int:
-    """A stride in 16 bytes."""
-    return x.stride(dim) // (16 // x.element_size())
+    awaits_rounds: bool = False  # in a round, it waits for the launch before, and so may start early
 
 
 def launch_workers(plan: Plan, call: Attention, kernel: Kernel) -> None:
     batch, tokens, heads, _ = call.q.shape
     queries, workers = batch * tokens, max(plan.device.multiprocessors // cdiv(int(heads), 64), 1)
-    scopes: tuple[Any, ...]
+    scopes = scopes_of(call)
     if isinstance(call, DenseAttention):
-        scopes, blocks, has_lengths = (_paged(call),), cdiv(call.longest, 64), True
+        blocks, has_lengths = cdiv(call.longest, 64), True
     else:
-        scopes, has_lengths = tuple(map(_listed, call.scopes)), any(keys.lengths is not None for keys in call.scopes)
+        has_lengths = any(keys.lengths is not None for keys in call.scopes)
         blocks = sum(cdiv(keys.indices.shape[2], 64) for keys in call.scopes)
     if call.is_batch_invariant:
         _launch_in_pieces(plan, call, kernel, scopes, blocks, has_lengths, workers)
@@ -66,57 +64,15 @@ def _launch_in_pieces(
         division = divide_uneven(queries, blocks, workers) if is_dense else divide_whole(queries, workers)
         _launch(plan, call, kernel, scopes, division, Schedule(queries, 0, 0, lse), lse)
         return
-    size = most * cdiv(heads, 16) * PARTIAL_UNIT.value
-    rounds = rounds_of(queries, 4 * size, plan.device)
-    partials, merges = lse.new_empty(rounds[0][1] * size), lse.new_empty(rounds[0][1], 3, dtype=torch.int32)
-    for start, stop in rounds:
-        division = divide_pieces(stop - start, blocks, most, has_lengths, workers)
-        schedule = Schedule(stop, division.share, division.overhead, merges[: stop - start], (Pieces(start, most),))
+    size = cdiv(heads, 16) * PARTIAL_UNIT.value
+    room, rounds = plan_rounds(plan, call, tokens, most, 4 * size)
+    partials, is_arranged = lse.new_empty(room * size), bool(rounds[0][1].round)
+    division = divide_pieces(queries, blocks, most, has_lengths or is_arranged, workers)
+    if is_arranged and kernel.awaits_rounds:
+        kernel = kernel._replace(options=kernel.options._replace(overlaps=True))
+    for merges, pieces in rounds:
+        schedule = Schedule(queries, division.share, division.overhead, merges, (pieces,))
         _launch(plan, call, kernel, scopes, division, schedule, partials)
-
-
-def _if_given(x: Operand | None) -> tuple[Operand, ...]:
-    """Triton 3.6 cannot pass on a None that lies in a tuple of records."""
-    return () if x is None else (x,)
-
-
-def _listed(keys: Keys) -> ListedKeys:
-    cache, indices, lengths, rope_cache = keys
-    pages, page_size = cache.shape[:2]
-    return ListedKeys(
-        cache,
-        page_stride=_steps(cache, 0),
-        row_stride=_steps(cache, 1),
-        page_size=page_size,
-        capacity=min(pages * page_size, 2**31 - 1),
-        indices=unaligned(indices),
-        batch_stride=indices.stride(0),
-        token_stride=indices.stride(1),
-        topk=indices.shape[2],
-        lengths=unaligned(indices if lengths is None else lengths),
-        has_lengths=int(lengths is not None),
-        rope_cache=_if_given(rope_cache),
-    )
-
-
-def _paged(call: DenseAttention) -> PagedKeys:
-    cache = call.cache
-    return PagedKeys(
-        cache,
-        page_stride=_steps(cache, 0),
-        row_stride=_steps(cache, 1),
-        head_stride=_steps(cache, 2),
-        page_size=cache.shape[1],
-        pages=cache.shape[0],
-        table=unaligned(call.table),
-        table_stride=call.table.stride(0),
-        lengths=unaligned(call.lengths),
-        longest=call.longest,
-        causal_tokens=call.causal_tokens,
-        group=call.q.shape[2] // call.causal_tokens,
-        leftpad=tuple(map(unaligned, _if_given(call.leftpad))),
-        rope_cache=_if_given(call.rope_cache),
-    )
 
 
 def _launch(
@@ -130,20 +86,11 @@ def _launch(
 ) -> None:
     q, lse, workers = call.q, call.lse, division.workers
     _, tokens, heads, _ = q.shape
-    key_format = call.format._replace(rope_start=0) if scopes[0].rope_cache else call.format
-    variant = Variant(
-        key_format, BY_TABLE.value, key_format.head_dim > VALUE_DIM, division.splits, False, key_format, False
-    )
+    variant = variant_of(call, scopes, division.splits)
     sink = max_logits = out_stride = None
     descales = call.descales if isinstance(call, DenseAttention) else ()
     if isinstance(call, SparseAttention):
         sink, max_logits, out_stride = call.sink, call.max_logits, call.out_stride
-        variant = variant._replace(
-            lookup=(BY_ROW if call.is_prefill else BY_SLOT).value,
-            in_base_2=call.in_base_2,
-            extra_format=call.extra_format,
-            mixes=call.extra_format != call.format,
-        )
     outputs = Outputs(
         call.out,
         lse,
@@ -152,13 +99,13 @@ def _launch(
         has_sink=int(sink is not None),
         partials=partials,
         heads=heads,
-        token_stride=() if out_stride is None else (_steps(call.out, 0),),
+        token_stride=() if out_stride is None else (steps_of(call.out, 0),),
     )
     plan.launch(
         kernel.function,
         (cdiv(heads, 64), workers),
         kernel.options,
-        queries=varying(Queries(q, _steps(q, 0), _steps(q, 1), _steps(q, 2), tokens, heads)),
+        queries=varying(Queries(q, steps_of(q, 0), steps_of(q, 1), steps_of(q, 2), tokens, heads)),
         scopes=varying(scopes),
         descales=tuple(map(unaligned, descales)),
         outputs=varying(outputs),
@@ -172,11 +119,14 @@ def _launch(
         else:
             parts = 16 if workers > 4 * schedule.queries else 4
         runs = 16 // parts  # a thread has 16 loads in flight
+        across, entries = (VALUE_DIM // (runs * RUN_CHANNELS.value), cdiv(heads, 16)), schedule.merges.shape[0]
+        bounds = tuple(each.bounds for pieces in schedule.pieces for each in pieces.round)
         plan.launch(
             merge_partials,
-            (VALUE_DIM // (runs * RUN_CHANNELS.value), cdiv(heads, 16), schedule.merges.shape[0]),
+            (*across, entries),
             Options(warps=4, overlaps=plan.device.overlaps),
             merges=schedule.merges,
+            bounds=bounds,
             outputs=varying(outputs),
             workers=varying(workers),
             even_parts=varying(division.parts),

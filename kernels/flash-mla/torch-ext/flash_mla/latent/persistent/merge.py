@@ -11,6 +11,7 @@ from .results import (
     PARTIAL_STATS,
     PARTIAL_UNIT,
     Outputs,
+    Results,
     conclude,
     read_sinks,
     results_of,
@@ -50,6 +51,7 @@ def _per_quad(x: tensor) -> tensor:
 @gluon.jit
 def merge_partials(
     merges: tensor,
+    bounds: gl.tuple,
     outputs: Outputs,
     workers: tensor,
     even_parts: tensor,
@@ -60,56 +62,89 @@ def merge_partials(
     RUNS: constexpr,
     OVERLAPS: constexpr,
 ) -> None:
-    """A program merges RUNS runs of channels of 16 heads of one entry of `merges`, PARTS parts at a time."""
-    first_run, group = gl.program_id(0) * RUNS, gl.program_id(1)
-    step, thread, side = _axes(PARTS, HEADS)
-    quad_step, quad, element = _axes(PARTS, QUADS)
-    head = group * 16 + thread // 4 % 8 + 8 * side
-    results, heads = results_of(outputs), outputs.heads
-    sinks = read_sinks(results, head)
+    """A program merges RUNS runs of channels of 16 heads of one entry of `merges`, PARTS parts at a time.
 
+    Given a round's `bounds`, programs take its entries in turn.
+    """
+    _, thread, side = _axes(PARTS, HEADS)
+    results = results_of(outputs)
+    sinks = read_sinks(results, _head(thread, side))
     if OVERLAPS:
         run("griddepcontrol.wait;", "=r", ())
-    # The smallest calls are cut evenly, and would notice the wait for these loads.
-    query, first, followers = gl.program_id(2), gl.program_id(2) * even_parts, even_parts - 1
-    if even_parts == 0:
-        entry = merges + 3 * gl.program_id(2)
-        query, first, followers = gl.load(entry), gl.load(entry + 1), gl.load(entry + 2)
-    if followers > 0:
-        if IN_PIECES:
-            partials = outputs.partials + (first * gl.cdiv(heads, 16) + group // 4 * 4) * PARTIAL_UNIT
-        else:
-            partials = outputs.partials + (group // 4 * workers + first) * (2 * PARTIAL_SIZE)
-        stats = partials + (group % 4 * 16 + thread // 4 % 8 * 2 + side)
-        values = partials + (PARTIAL_STATS + group % 4 * (16 * 512) + first_run * 512 + quad * 4 + element)
-        base = gl.full_like(sinks, NO_BASE)
-        top = gl.full_like(sinks, float("-inf"))
-        total = gl.zeros_like(sinks)
-        merged = (_per_quad(total),) * RUNS
-        for start in range(0, followers + 1, PARTS):
-            outs, quads = (), _parts(values, start, quad_step, heads, IN_PIECES)
-            for i in gl.static_range(RUNS):
-                outs += (gl.load(quads + i * 512, quad_step <= followers - start, 0.0),)
-            present = step <= followers - start
-            logs = gl.load(_parts(stats, start, step, heads, IN_PIECES), present, float("-inf"))
-            if HAS_MAX_LOGITS:
-                tops = gl.load(_parts(stats, start, step, heads, IN_PIECES) + 64, present, float("-inf"))
-                top = gl.maximum(top, gl.max(tops, 0, keep_dims=True))
-            new_base = gl.maximum(base, gl.max(logs, 0, keep_dims=True))
-            carry, weights = gl.exp2(base - new_base), gl.exp2(logs - new_base)
-            base = new_base
-            total = total * carry + gl.sum(weights, 0, keep_dims=True)
-            updated = ()
-            for i in gl.static_range(RUNS):
-                updated += (merged[i] * _per_quad(carry) + gl.sum(outs[i] * _per_quad(weights), 0, keep_dims=True),)
-            merged = updated
+    if len(bounds) == 1:
+        if OVERLAPS:
+            run("griddepcontrol.launch_dependents;", "=r", ())
+        for number in range(gl.load(bounds[0] + 2) + gl.program_id(2), gl.load(bounds[0] + 3), gl.num_programs(2)):
+            _merge(results, _entry(merges, number), sinks, workers, HAS_MAX_LOGITS, IN_BASE_2, IN_PIECES, PARTS, RUNS)
+    else:
+        # The smallest calls are cut evenly, and would notice the wait for the entry.
+        entry = gl.program_id(2), gl.program_id(2) * even_parts, even_parts - 1
+        if even_parts == 0:
+            entry = _entry(merges, gl.program_id(2))
+        if entry[2] > 0:
+            _merge(results, entry, sinks, workers, HAS_MAX_LOGITS, IN_BASE_2, IN_PIECES, PARTS, RUNS)
 
-        leads = (head < heads) & (thread // 32 + thread % 4 + first_run == 0)
-        normaliser = _per_quad(
-            conclude(results, query, head, sinks, top, base, total, leads, HAS_MAX_LOGITS, IN_BASE_2)
-        )
-        quad_head = group * 16 + quad // 4 % 8 + element // 2 * 8
-        channel = first_run * RUN_CHANNELS + quad // 32 * 8 + quad % 4 * 2 + element % 2
+
+@gluon.jit
+def _entry(merges: tensor, number: tensor) -> gl.tuple:
+    entry = merges + 3 * number
+    return gl.load(entry), gl.load(entry + 1), gl.load(entry + 2)
+
+
+@gluon.jit
+def _head(thread: tensor, side: tensor) -> tensor:
+    return gl.program_id(1) * 16 + thread // 4 % 8 + 8 * side
+
+
+@gluon.jit
+def _merge(
+    results: Results,
+    entry: gl.tuple,
+    sinks: tensor,
+    workers: tensor,
+    HAS_MAX_LOGITS: constexpr,
+    IN_BASE_2: constexpr,
+    IN_PIECES: constexpr,
+    PARTS: constexpr,
+    RUNS: constexpr,
+) -> None:
+    query, first, followers = entry
+    first_run, group, heads = gl.program_id(0) * RUNS, gl.program_id(1), results.heads
+    step, thread, side = _axes(PARTS, HEADS)
+    quad_step, quad, element = _axes(PARTS, QUADS)
+    head = _head(thread, side)
+    if IN_PIECES:
+        partials = results.partials + (first * gl.cdiv(heads, 16) + group // 4 * 4) * PARTIAL_UNIT
+    else:
+        partials = results.partials + (group // 4 * workers + first) * (2 * PARTIAL_SIZE)
+    stats = partials + (group % 4 * 16 + thread // 4 % 8 * 2 + side)
+    values = partials + (PARTIAL_STATS + group % 4 * (16 * 512) + first_run * 512 + quad * 4 + element)
+    base = gl.full_like(sinks, NO_BASE)
+    top = gl.full_like(sinks, float("-inf"))
+    total = gl.zeros_like(sinks)
+    merged = (_per_quad(total),) * RUNS
+    for start in range(0, followers + 1, PARTS):
+        outs, quads = (), _parts(values, start, quad_step, heads, IN_PIECES)
         for i in gl.static_range(RUNS):
-            targets = token_start(results, query) + (quad_head * 512 + channel + i * RUN_CHANNELS)
-            gl.store(targets, merged[i] * normaliser, quad_head < heads)
+            outs += (gl.load(quads + i * 512, quad_step <= followers - start, 0.0),)
+        present = step <= followers - start
+        logs = gl.load(_parts(stats, start, step, heads, IN_PIECES), present, float("-inf"))
+        if HAS_MAX_LOGITS:
+            tops = gl.load(_parts(stats, start, step, heads, IN_PIECES) + 64, present, float("-inf"))
+            top = gl.maximum(top, gl.max(tops, 0, keep_dims=True))
+        new_base = gl.maximum(base, gl.max(logs, 0, keep_dims=True))
+        carry, weights = gl.exp2(base - new_base), gl.exp2(logs - new_base)
+        base = new_base
+        total = total * carry + gl.sum(weights, 0, keep_dims=True)
+        updated = ()
+        for i in gl.static_range(RUNS):
+            updated += (merged[i] * _per_quad(carry) + gl.sum(outs[i] * _per_quad(weights), 0, keep_dims=True),)
+        merged = updated
+
+    leads = (head < heads) & (thread // 32 + thread % 4 + first_run == 0)
+    normaliser = _per_quad(conclude(results, query, head, sinks, top, base, total, leads, HAS_MAX_LOGITS, IN_BASE_2))
+    quad_head = group * 16 + quad // 4 % 8 + element // 2 * 8
+    channel = first_run * RUN_CHANNELS + quad // 32 * 8 + quad % 4 * 2 + element % 2
+    for i in gl.static_range(RUNS):
+        targets = token_start(results, query) + (quad_head * 512 + channel + i * RUN_CHANNELS)
+        gl.store(targets, merged[i] * normaliser, quad_head < heads)

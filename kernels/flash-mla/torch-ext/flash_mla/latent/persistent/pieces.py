@@ -21,11 +21,9 @@ def most_pieces(blocks: int, workers: int) -> int:
     return max(min(cdiv(blocks, PIECE_BLOCKS.value), 3 * workers // 8), 1)
 
 
-def rounds_of(count: int, bytes_each: int, device: Device) -> list[tuple[int, int]]:
-    """The start and stop of each. The first is the largest."""
-    room = SCRATCH_PER_MULTIPROCESSOR * device.multiprocessors // bytes_each
-    rounds = int(cdiv(count, min(max(room, 1), LONGEST_AXIS)))
-    return [(cdiv(count * number, rounds), cdiv(count * (number + 1), rounds)) for number in range(rounds)]
+def room_for(piece_bytes: int, most: int, device: Device) -> int:
+    """How many pieces the scratch holds. A merge's grid has a place for every two."""
+    return max(min(SCRATCH_PER_MULTIPROCESSOR * device.multiprocessors // piece_bytes, LONGEST_AXIS), 2 * most)
 
 
 @gluon.jit

@@ -15,7 +15,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
 from ..._runtime import cdiv
-from ..._runtime.ptx import uniform
+from ..._runtime.ptx import run, running_sum, uniform
 from .pieces import LONGEST_AXIS, piece_length
 from .sources import count_blocks, kept_keys
 from .variant import BY_TABLE
@@ -81,17 +81,22 @@ def divide_pieces(queries: int, blocks: int, pieces: int, has_lengths: bool, wor
     return Division(cdiv(queries * pieces, each), True, each * length, pieces * length - blocks)
 
 
+class Round(NamedTuple):
+    bounds: tensor  # [4]: where its queries start and stop, and likewise its entries of `merges`
+    places: tensor  # [queries]: the number of each one's first piece in scratch
+
+
 class Pieces(NamedTuple):
-    first_query: tensor  # of the round
     most: tensor
+    round: gl.tuple = ()  # none, if scratch has room for `most` of every query's; or one
 
 
 class Schedule(NamedTuple):
-    queries: tensor  # in pieces, where the round stops
+    queries: tensor  # in a round, where that stops
     share: tensor
     overhead: tensor
     merges: tensor  # [min(queries, workers), 3]: a query, its first worker, how many more follow
-    pieces: gl.tuple = ()  # none or one; with it, `merges` has each query of the round and counts its pieces
+    pieces: gl.tuple = ()  # none or one; with it, `merges` has room for each query and counts its pieces
 
 
 class Place(NamedTuple):
@@ -100,11 +105,6 @@ class Place(NamedTuple):
     query: tensor
     first: tensor
     stop: tensor
-
-
-@gluon.jit
-def _add(a: tensor, b: tensor) -> tensor:
-    return a + b
 
 
 @gluon.jit
@@ -124,11 +124,11 @@ def _cells(schedule: Schedule, scopes: gl.tuple, tokens: tensor, first: tensor, 
 
 
 @gluon.jit
-def find_place(schedule: Schedule, scopes: gl.tuple, tokens: tensor, VARIANT: constexpr) -> gl.tuple:
-    """The share, and this worker's place among the cells."""
+def _find_place(schedule: Schedule, scopes: gl.tuple, origin: tensor, tokens: tensor, VARIANT: constexpr) -> gl.tuple:
+    """The share, and this worker's place among the cells, which start with those of query `origin`."""
     IN_PIECES: constexpr = len(schedule.pieces) == 1
     ANY_BATCH: constexpr = IN_PIECES or VARIANT.lookup == BY_TABLE
-    share, origin = schedule.share, schedule.pieces[0].first_query if IN_PIECES else 0
+    share = schedule.share
     if share == 0:
         each = _cells(schedule, scopes, tokens, origin, VARIANT)
         totals = each
@@ -141,7 +141,7 @@ def find_place(schedule: Schedule, scopes: gl.tuple, tokens: tensor, VARIANT: co
             while (query + MAX_SPLIT_QUERIES < schedule.queries) and (gl.sum(each, 0) <= start):
                 query, start = query + MAX_SPLIT_QUERIES, start - gl.sum(each, 0)
                 each = _cells(schedule, scopes, tokens, query, VARIANT)
-        passed = gl.associative_scan(each, 0, _add) <= start
+        passed = running_sum(each) <= start
         query = uniform(query + gl.sum(passed.to(gl.int32), 0))
         start = uniform(start - gl.sum(gl.where(passed, each, 0), 0))
     else:
@@ -154,14 +154,14 @@ def find_place(schedule: Schedule, scopes: gl.tuple, tokens: tensor, VARIANT: co
     if IN_PIECES:
         blocks = count_blocks(kept_keys(scopes, gl.minimum(query, schedule.queries - 1) // tokens, VARIANT))
         length = piece_length(blocks, schedule.pieces[0].most)
-        place = place_after(schedule, place, gl.cdiv(place.first, length) * length, blocks)
+        place = _place_after(schedule, place, gl.cdiv(place.first, length) * length, blocks)
     elif schedule.queries > gl.num_programs(1):
         _record(schedule, gl.program_id(1), 0, gl.program_id(1), 0)  # in case this worker begins no query
     return share, place
 
 
 @gluon.jit
-def place_after(schedule: Schedule, place: Place, last: tensor, blocks: tensor) -> Place:
+def _place_after(schedule: Schedule, place: Place, last: tensor, blocks: tensor) -> Place:
     """Where a worker goes on once it has passed so many of the query's blocks."""
     ends = last >= blocks
     stop = place.stop - gl.where(ends, blocks + schedule.overhead, 0)
@@ -169,18 +169,21 @@ def place_after(schedule: Schedule, place: Place, last: tensor, blocks: tensor) 
 
 
 @gluon.jit
-def record_piece(schedule: Schedule, query: tensor, first: tensor, blocks: tensor, heads: tensor) -> gl.tuple:
-    """As `record_split`; return where the piece ends, and its target."""
-    first_query, most = schedule.pieces[0]
-    length, number = piece_length(blocks, most), query - first_query
-    if first == 0:
-        _record(schedule, number, query, number * most, (blocks - 1) // length)
-    unit = (number * most + first // length) * gl.cdiv(heads, 16) + 4 * gl.program_id(0)
-    return uniform(gl.minimum(first + length, blocks)), uniform(gl.where(length == blocks, 2 * query, 2 * unit + 1))
+def _record_piece(schedule: Schedule, query: tensor, first: tensor, blocks: tensor, heads: tensor) -> gl.tuple:
+    """As `_record_split`; return where the piece ends, and its target."""
+    most, round_ = schedule.pieces[0]
+    length = piece_length(blocks, most)
+    first_piece = first_piece_of(schedule.pieces[0], query)
+    if len(round_) == 0 and first == 0:
+        _record(schedule, query, query, first_piece, (blocks - 1) // length)
+    unit = (first_piece + first // length) * gl.cdiv(heads, 16) + 4 * gl.program_id(0)
+    target = gl.where(length == blocks, 2 * query, 2 * unit + 1)
+    # A shuffle would wait for the place, which is not needed before the piece's last block.
+    return uniform(gl.minimum(first + length, blocks)), target if len(round_) == 1 else uniform(target)
 
 
 @gluon.jit
-def record_split(schedule: Schedule, query: tensor, first: tensor, last: tensor, blocks: tensor) -> tensor:
+def _record_split(schedule: Schedule, query: tensor, first: tensor, last: tensor, blocks: tensor) -> tensor:
     """Tell the merge about a query that this worker begins; return the segment's target."""
     if first == 0:
         # Only a worker's last query can be unfinished, so that one may overwrite the earlier ones.
@@ -191,10 +194,38 @@ def record_split(schedule: Schedule, query: tensor, first: tensor, last: tensor,
 
 
 @gluon.jit
+def await_round(pieces: gl.tuple) -> None:
+    """For a kernel that starts early in a round: its bounds must be written, and the last one's merge done."""
+    if len(pieces) == 1 and len(pieces[0].round) == 1:
+        run("griddepcontrol.wait;", "=r", ())
+
+
+@gluon.jit
+def own_queries(pieces: gl.tuple, queries: tensor) -> gl.tuple:
+    """Where this launch's start and stop."""
+    if len(pieces) == 1 and len(pieces[0].round) == 1:
+        bounds = pieces[0].round[0].bounds
+        return uniform(gl.load(bounds)), uniform(gl.load(bounds + 1))
+    else:
+        return gl.to_tensor(0), queries
+
+
+@gluon.jit
+def first_piece_of(pieces: Pieces, query: tensor) -> tensor:
+    """Its number in scratch."""
+    if len(pieces.round) == 1:
+        return gl.load(pieces.round[0].places + query)
+    else:
+        return query * pieces.most
+
+
+@gluon.jit
 def first_place(schedule: Schedule, scopes: gl.tuple, tokens: tensor, VARIANT: constexpr) -> gl.tuple:
     """The schedule with its share, and where this worker starts."""
     if VARIANT.splits:
-        share, place = find_place(schedule, scopes, tokens, VARIANT)
+        origin, stop = own_queries(schedule.pieces, schedule.queries)
+        schedule = Schedule(stop, schedule.share, schedule.overhead, schedule.merges, schedule.pieces)
+        share, place = _find_place(schedule, scopes, origin, tokens, VARIANT)
         schedule = Schedule(schedule.queries, share, schedule.overhead, schedule.merges, schedule.pieces)
     else:
         place = Place(gl.program_id(1), gl.to_tensor(0), gl.to_tensor(1))
@@ -210,10 +241,10 @@ def has_segment(schedule: Schedule, place: Place) -> tensor:
 def begin_segment(schedule: Schedule, place: Place, blocks: tensor, heads: tensor, VARIANT: constexpr) -> gl.tuple:
     """The block at which it stops, and its target."""
     if len(schedule.pieces) == 1:
-        last, target = record_piece(schedule, place.query, place.first, blocks, heads)
+        last, target = _record_piece(schedule, place.query, place.first, blocks, heads)
     elif VARIANT.splits:
         last = gl.minimum(blocks, place.stop)
-        target = record_split(schedule, place.query, place.first, last, blocks)
+        target = _record_split(schedule, place.query, place.first, last, blocks)
     else:
         last, target = blocks, 2 * place.query
     return last, target
@@ -222,7 +253,7 @@ def begin_segment(schedule: Schedule, place: Place, blocks: tensor, heads: tenso
 @gluon.jit
 def next_place(schedule: Schedule, place: Place, last: tensor, blocks: tensor, VARIANT: constexpr) -> Place:
     if len(schedule.pieces) == 1:
-        place = place_after(schedule, place, last, blocks)
+        place = _place_after(schedule, place, last, blocks)
     elif VARIANT.splits:
         place = Place(place.query + 1, gl.to_tensor(0), place.stop - (blocks + schedule.overhead))
     else:

@@ -80,8 +80,16 @@ def byte_of(rows: Rows, start: tensor) -> tensor:
 
 
 @gluon.jit
+def _offset(count: tensor, stride: tensor) -> tensor:
+    """Neither is negative. ptxas would keep each stride's sign in a register."""
+    if stride.dtype == gl.int32:
+        stride = stride.to(gl.uint32)
+    return count.to(gl.uint32).to(gl.int64) * stride.to(gl.int64)
+
+
+@gluon.jit
 def query_rows(queries: Queries, row: tensor, batch: tensor, token: tensor) -> Rows:
-    start = batch.to(gl.int64) * queries.batch_stride + token.to(gl.int64) * queries.token_stride
+    start = _offset(batch, queries.batch_stride) + _offset(token, queries.token_stride)
     head = gl.program_id(0) * 64 + row
     offset = gl.where(head < queries.heads, (head * queries.head_stride).to(gl.uint32), HOLE)
     return Rows(queries.data.to(gl.int64) + start * 16, offset)
@@ -116,7 +124,7 @@ def count_blocks(kept: gl.tuple) -> tensor:
     """A query without keys gets one block of holes."""
     blocks = 0
     for i in gl.static_range(len(kept)):
-        blocks += gl.cdiv(kept[i], 64)
+        blocks += (kept[i] + 63) >> 6
     return gl.maximum(blocks, 1)
 
 
@@ -125,12 +133,12 @@ def select(scopes: gl.tuple, batch: tensor, token: tensor, VARIANT: constexpr) -
     starts = ()
     for i in gl.static_range(len(scopes)):
         if VARIANT.lookup == BY_TABLE:
-            starts += (scopes[i].table + batch.to(gl.int64) * scopes[i].table_stride,)
+            starts += (scopes[i].table + _offset(batch, scopes[i].table_stride),)
         else:
-            start = batch.to(gl.int64) * scopes[i].batch_stride + token.to(gl.int64) * scopes[i].token_stride
+            start = _offset(batch, scopes[i].batch_stride) + _offset(token, scopes[i].token_stride)
             starts += (scopes[i].indices + start,)
     kept = kept_keys(scopes, batch, VARIANT)
-    return Selection(starts, kept, gl.cdiv(kept[0], 64), token, _skipped_keys(scopes, batch, VARIANT))
+    return Selection(starts, kept, (kept[0] + 63) >> 6, token, _skipped_keys(scopes, batch, VARIANT))
 
 
 @gluon.jit
@@ -170,7 +178,7 @@ def _listed_entries(selection: Selection, row: tensor, block: tensor) -> gl.tupl
         is_extra = block >= selection.main_blocks
         first -= gl.where(is_extra, selection.main_blocks * 64, 0)
         start, kept = gl.where(is_extra, selection.starts[1], start), gl.where(is_extra, selection.kept[1], kept)
-    return start + first + row, row < kept - first
+    return start + (first + row).to(gl.uint32), row < kept - first
 
 
 @gluon.jit
@@ -180,8 +188,16 @@ def key_rows(
     """A block's rows, and how far into each its scales lie, in 8 bytes."""
     if VARIANT.lookup == BY_TABLE:
         return _paged_rows(scopes[0], selection, row, block, index), gl.zeros_like(index)
+    elif len(scopes) == 1:
+        return _listed_rows(scopes[0], index, VARIANT, False)
     else:
-        return _listed_rows(scopes[0], scopes[len(scopes) - 1], block >= selection.main_blocks, index, VARIANT)
+        # A branch: values chosen between the scopes would be kept in registers, where these are constants.
+        if opaque(block) >= selection.main_blocks:
+            rows, to_scales = _listed_rows(scopes[1], index, VARIANT, True)
+            rows = Rows(rows.source, opaque(rows.offset).to(gl.uint32))
+        else:
+            rows, to_scales = _listed_rows(scopes[0], index, VARIANT, False)
+        return rows, to_scales
 
 
 @gluon.jit
@@ -202,28 +218,16 @@ def _paged_rows(keys: PagedKeys, selection: Selection, row: tensor, block: tenso
 
 
 @gluon.jit
-def _listed_rows(main: ListedKeys, extra: ListedKeys, is_extra: tensor, index: tensor, VARIANT: constexpr) -> gl.tuple:
-    FORMAT: constexpr = VARIANT.format
-    page_stride = gl.where(is_extra, extra.page_stride, main.page_stride).to(gl.uint32)
-    page_size = gl.where(is_extra, extra.page_size, main.page_size).to(gl.uint32)
-    capacity = gl.where(is_extra, extra.capacity, main.capacity).to(gl.uint32)
+def _listed_rows(keys: ListedKeys, index: tensor, VARIANT: constexpr, IS_EXTRA: constexpr) -> gl.tuple:
+    FORMAT: constexpr = VARIANT.extra_format if IS_EXTRA else VARIANT.format
+    page_stride, page_size = keys.page_stride.to(gl.uint32), keys.page_size.to(gl.uint32)
     to_scales = gl.full_like(index, FORMAT.scales_start // 8)
-    row_stride = gl.where(is_extra, extra.row_stride, main.row_stride).to(gl.uint32)
-    record_bytes, scale_bytes = FORMAT.record_bytes, FORMAT.scale_bytes
-    if VARIANT.mixes:  # but both have the same arrangement
-        EXTRA: constexpr = VARIANT.extra_format
-        record_bytes = gl.where(is_extra, EXTRA.record_bytes, record_bytes).to(gl.uint32)
-        scale_bytes = gl.where(is_extra, EXTRA.scale_bytes, scale_bytes).to(gl.uint32)
-        to_scales = gl.where(is_extra, gl.full_like(index, EXTRA.scales_start // 8), to_scales)
     if VARIANT.lookup == BY_ROW:
         offset = index * page_stride
-    elif not FORMAT.is_fp8:
-        offset = index // page_size * page_stride + index % page_size * row_stride
-    elif not FORMAT.scales_apart:
-        offset = index // page_size * page_stride + index % page_size * (record_bytes // 16)
     else:
         row = index % page_size
-        offset = index // page_size * page_stride + row * (record_bytes // 16)
-        to_scales = (page_size - row) * (record_bytes // 8) + row * (scale_bytes // 8)
-    cache = gl.where(is_extra, extra.cache, main.cache).to(gl.int64)
-    return Rows(cache, gl.where(index < capacity, offset, HOLE)), to_scales
+        row_stride = FORMAT.record_bytes // 16 if FORMAT.is_fp8 else keys.row_stride.to(gl.uint32)
+        offset = index // page_size * page_stride + row * row_stride
+        if FORMAT.scales_apart:
+            to_scales = (page_size - row) * (FORMAT.record_bytes // 8) + row * (FORMAT.scale_bytes // 8)
+    return Rows(keys.cache.to(gl.int64), gl.where(index < keys.capacity.to(gl.uint32), offset, HOLE)), to_scales

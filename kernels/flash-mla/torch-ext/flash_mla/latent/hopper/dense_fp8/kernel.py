@@ -18,6 +18,7 @@ from ...._runtime.gluon import start_bulk_load, sync_warps
 from ...._runtime.ptx import opaque
 from ...._runtime.ring import Ring, new_barriers, receive
 from ...persistent.pieces import piece_length
+from ...persistent.schedule import await_round, first_piece_of, own_queries
 from .products import RUN, RUNS, add_values, score, widen_channels
 from .results import Outputs, final_lse, finite_shift
 from .shares import KEYS, Requests, cells_of, find_share, first_piece, length_of, record_followers
@@ -112,7 +113,9 @@ def attend_share(
 ) -> None:
     PRODUCT: constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 16])
     BY_ROW: constexpr = gl.SliceLayout(0, PRODUCT)
-    IN_PIECES: constexpr = len(requests.most_pieces) == 1
+    IN_PIECES: constexpr = len(requests.pieces) == 1
+    RECORDS: constexpr = not IN_PIECES or len(requests.pieces[0].round) == 0
+    await_round(requests.pieces)
     stages = Stages(
         new_barriers(_STAGES, 1),
         gl.allocate_shared_memory(gl.int16, [_STAGES, 1, KEYS, VALUES], values.layout),
@@ -132,12 +135,13 @@ def attend_share(
     value_scale = gl.load(scales.k)
     scale = scales.softmax * _LOG2_E * gl.load(scales.q) * value_scale
     if SPLITS:
-        share, request, first_cell = find_share(requests)
+        origin, end = own_queries(requests.pieces, requests.count)
+        requests = Requests(end, requests.lengths, requests.longest, requests.merges, requests.pieces)
+        share, request, first_cell = find_share(requests, origin)
         if IN_PIECES:
             share, request, first_cell = first_piece(requests, share, request, first_cell)
         elif requests.count > gl.num_programs(1):
             record_followers(requests, 0, 0)  # in case this worker begins no request
-        end = requests.count
     else:
         share, request, first_cell, end = gl.to_tensor(2**30), gl.program_id(1), gl.to_tensor(0), requests.count
     remaining, item = share, 0
@@ -146,9 +150,9 @@ def attend_share(
         length = length_of(requests, request)
         cells = cells_of(length)
         if IN_PIECES:
-            step = piece_length(cells - 1, requests.most_pieces[0])
+            step = piece_length(cells - 1, requests.pieces[0].most)
             last_cell = gl.minimum(cells, gl.maximum(first_cell, 1) + step)
-            part = request * requests.most_pieces[0] + (gl.maximum(first_cell, 1) - 1) // step
+            part = first_piece_of(requests.pieces[0], request) + (gl.maximum(first_cell, 1) - 1) // step
         else:
             step, last_cell = share, gl.minimum(cells, first_cell + remaining)
         first, last = gl.maximum(first_cell - 1, 0), last_cell - 1
@@ -207,7 +211,7 @@ def attend_share(
             _store_sums(outputs.sums + line * 512, sums, factor, live_rows)
             gl.store(outputs.logs + line + gl.arange(0, ROWS, BY_ROW), logs, row < queries.rows)
         if SPLITS:
-            if first_cell == 0:
+            if RECORDS and first_cell == 0:
                 record_followers(requests, request, gl.cdiv(cells - last_cell, step))
             remaining -= last_cell - first_cell
             if IN_PIECES and last_cell < cells:

@@ -5,7 +5,9 @@ import torch
 from ...._runtime import Descriptor, Device, Operand, Options, Plan, Strided, cdiv, is_aligned, unaligned, varying
 from ....cache.formats import VALUE_DIM
 from ...attention import DenseAttention
-from ...persistent.pieces import LONGEST_AXIS, most_pieces, rounds_of
+from ...persistent.pieces import LONGEST_AXIS, most_pieces
+from ...persistent.rounds import plan_rounds
+from ...persistent.schedule import Pieces
 from .kernel import ROPE, VALUES, Queries, Scales, Table, attend_share, swizzled
 from .results import Outputs, merge_shares
 from .shares import KEYS, LEAST_SHARE, Requests
@@ -51,44 +53,46 @@ def build(plan: Plan, call: DenseAttention) -> None:
     batch, lines, (*_, workers) = call.q.shape[0], call.q.shape[1] * call.q.shape[2], _tiles(call, plan.device)
     if not call.is_batch_invariant:
         splits = workers > 1 and call.longest > (LEAST_SHARE.value - 1) * KEYS.value
-        _launch(plan, call, _new_scratch(call, min(batch, workers), 2 * workers * lines) if splits else None)
+        merges = call.lse.new_empty(min(batch, workers), 3, dtype=torch.int32) if splits else None
+        _launch(plan, call, (merges, *_new_partials(call, 2 * workers * lines)) if merges is not None else None)
     elif (most := most_pieces(cdiv(call.longest, KEYS.value), workers)) == 1:
         _launch(plan, call, None)
     else:
-        rounds = rounds_of(batch, 4 * most * lines * VALUE_DIM, plan.device)
-        merges, sums, logs = _new_scratch(call, rounds[0][1], rounds[0][1] * most * lines)
-        for start, stop in rounds:
-            own = {name: getattr(call, name)[start:stop] for name in ("q", "table", "lengths", "out", "lse")}
-            _launch(plan, call._replace(**own), (merges[: stop - start], sums, logs), (most,))
+        room, rounds = plan_rounds(plan, call, 1, most, 4 * lines * VALUE_DIM)
+        partials = _new_partials(call, room * lines)
+        for merges, pieces in rounds:
+            _launch(plan, call, (merges, *partials), (pieces,))
 
 
-def _new_scratch(call: DenseAttention, entries: int, lines: int) -> tuple[Operand, ...]:
-    new = call.lse.new_empty
-    return new(entries, 3, dtype=torch.int32), new(lines, VALUE_DIM), new(lines)
+def _new_partials(call: DenseAttention, lines: int) -> tuple[Operand, ...]:
+    return call.lse.new_empty(lines, VALUE_DIM), call.lse.new_empty(lines)
 
 
-def _launch(plan: Plan, call: DenseAttention, scratch: tuple[Operand, ...] | None, most: tuple[int, ...] = ()) -> None:
+def _launch(
+    plan: Plan, call: DenseAttention, scratch: tuple[Operand, ...] | None, pieces: tuple[Pieces, ...] = ()
+) -> None:
     batch, kv_heads, rows, _ = call.q.shape
     lines, splits, (tile_rows, tiles, workers) = kv_heads * rows, scratch is not None, _tiles(call, plan.device)
     merges, sums, logs = scratch or (call.lengths, call.lse, call.lse)
-    outputs = Outputs(call.out, unaligned(call.lse) if most else call.lse, varying(lines), sums, logs)
+    outputs = Outputs(call.out, call.lse, varying(lines), sums, logs)
+    bounds = tuple(round_.bounds for each in pieces for round_ in each.round)
     cache, (descale_q, descale_k) = _halfwords(call.cache), call.descales
     plan.launch(
         attend_share,
         (tiles, workers if splits else min(batch, LONGEST_AXIS)),
-        Options(warps=4),
+        Options(warps=4, overlaps=bool(bounds)),
         queries=Queries(Strided.of_rows(call.q.view(torch.int16)), *varying((rows, call.causal_tokens))),
         values=Descriptor(cache, [1, KEYS.value, VALUES.value], swizzled(VALUES.value, 3)),
         rope=Descriptor(cache, [1, KEYS.value, ROPE.value], swizzled(ROPE.value, 3)),
         table=varying(Table(unaligned(call.table), call.table.stride(0), cache.shape[1] // KEYS.value)),
-        requests=varying(Requests(batch, unaligned(call.lengths), call.longest, unaligned(merges), most)),
+        requests=varying(Requests(batch, unaligned(call.lengths), call.longest, unaligned(merges), pieces)),
         scales=Scales(call.scale, unaligned(descale_q), unaligned(descale_k)),
         outputs=outputs,
         ROWS=tile_rows,
         SPLITS=splits,
     )
     if splits:
-        if most:  # this decides the order of the sum, so it must not follow the batch
+        if pieces:  # this decides the order of the sum, so it must not follow the batch
             parts, merged_lines, channels = 8, 1, VALUE_DIM
         else:
             parts, merged_lines, channels = (64, 1, 128) if workers > 8 * batch else (4, 4, VALUE_DIM)
@@ -97,8 +101,9 @@ def _launch(plan: Plan, call: DenseAttention, scratch: tuple[Operand, ...] | Non
             (cdiv(lines, merged_lines), VALUE_DIM // channels, merges.shape[0]),
             Options(warps=4, overlaps=True),
             merges=merges,
+            bounds=bounds,
             outputs=outputs,
-            IN_PIECES=bool(most),
+            IN_PIECES=bool(pieces),
             PARTS=parts,
             LINES=merged_lines,
             CHANNELS=channels,

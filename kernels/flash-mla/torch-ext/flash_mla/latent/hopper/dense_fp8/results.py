@@ -34,18 +34,38 @@ def finite_shift(maximum: tl.tensor) -> tl.tensor:
 @triton.jit
 def merge_shares(
     merges: tl.tensor,
+    bounds: tl.tuple,
     outputs: Outputs,
     IN_PIECES: tl.constexpr,
     PARTS: tl.constexpr,
     LINES: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    """A program merges some channels of some lines of one entry of `merges`, PARTS partial results at a time."""
+    """A program merges some channels of some lines of one entry of `merges`, PARTS partial results at a time.
+
+    Given a round's `bounds`, programs take its entries in turn.
+    """
+    tl.extra.cuda.gdc_wait()
+    if len(bounds) == 1:
+        tl.extra.cuda.gdc_launch_dependents()
+        for number in range(tl.load(bounds[0] + 2) + tl.program_id(2), tl.load(bounds[0] + 3), tl.num_programs(2)):
+            _merge(merges + 3 * number, outputs, IN_PIECES, PARTS, LINES, CHANNELS)
+    else:
+        _merge(merges + 3 * tl.program_id(2), outputs, IN_PIECES, PARTS, LINES, CHANNELS)
+
+
+@triton.jit
+def _merge(
+    entry: tl.tensor,
+    outputs: Outputs,
+    IN_PIECES: tl.constexpr,
+    PARTS: tl.constexpr,
+    LINES: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
     line = tl.program_id(0) * LINES + tl.arange(0, LINES)[None, :, None]
     channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, None, :]
     live = line < outputs.lines
-    tl.extra.cuda.gdc_wait()
-    entry = merges + 3 * tl.program_id(2)
     request, leader, followers = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     if followers > 0:
         maximum, total = tl.full((1, LINES, 1), float("-inf"), tl.float32), tl.zeros((1, LINES, 1), tl.float32)

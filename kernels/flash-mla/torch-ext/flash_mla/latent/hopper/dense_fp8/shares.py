@@ -12,6 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
+from ...._runtime.ptx import running_sum
 from ...persistent.pieces import piece_length
 
 KEYS = constexpr(64)
@@ -24,7 +25,7 @@ class Requests(NamedTuple):
     lengths: Any
     longest: Any  # what lengths are clamped to
     merges: Any  # [min(count, workers), 3]: a request, the worker that began it, how many more follow
-    most_pieces: Any = ()  # none or one; with it, `merges` has each request and counts its pieces
+    pieces: Any = ()  # none or one; with it, `merges` has room for each request and counts its pieces
 
 
 @gluon.jit
@@ -38,28 +39,23 @@ def cells_of(length: tensor) -> tensor:
 
 
 @gluon.jit
-def _add(a: tensor, b: tensor) -> tensor:
-    return a + b
-
-
-@gluon.jit
 def _cells_from(requests: Requests, first: tensor) -> tensor:
     request = first + gl.arange(0, _AT_ONCE, gl.BlockedLayout([4], [32], [4], [0]))
     return gl.where(request < requests.count, cells_of(length_of(requests, request)), 0)
 
 
 @gluon.jit
-def find_share(requests: Requests) -> gl.tuple:
+def find_share(requests: Requests, origin: tensor) -> gl.tuple:
     """The share, and the request and its cell at which this worker starts."""
     total = 0
-    for first in range(0, requests.count, _AT_ONCE):
+    for first in range(origin, requests.count, _AT_ONCE):
         total += gl.sum(_cells_from(requests, first), 0)
     share = gl.maximum(gl.cdiv(total, gl.num_programs(1)), LEAST_SHARE)
-    start, request, cells_before = gl.program_id(1) * share, 0, 0
-    for first in range(0, requests.count, _AT_ONCE):
+    start, request, cells_before = gl.program_id(1) * share, origin, 0
+    for first in range(origin, requests.count, _AT_ONCE):
         if request == first:
             cells = _cells_from(requests, first)
-            passed = gl.associative_scan(cells, 0, _add) <= start - cells_before
+            passed = running_sum(cells) <= start - cells_before
             request += gl.sum(passed.to(gl.int32), 0)
             cells_before += gl.sum(gl.where(passed, cells, 0), 0)
     return share, request, start - cells_before
@@ -69,15 +65,15 @@ def find_share(requests: Requests) -> gl.tuple:
 def first_piece(requests: Requests, share: tensor, request: tensor, cell: tensor) -> gl.tuple:
     """Move a worker's start on to that of a piece. A request's first piece starts with its empty cell."""
     cells = cells_of(length_of(requests, request))
-    length = piece_length(cells - 1, requests.most_pieces[0])
+    length = piece_length(cells - 1, requests.pieces[0].most)
     start = gl.where(cell == 0, 0, gl.minimum(gl.maximum(gl.cdiv(cell - 1, length), 1) * length + 1, cells))
     return share - (start - cell), request + (start == cells).to(gl.int32), gl.where(start == cells, 0, start)
 
 
 @gluon.jit
 def record_followers(requests: Requests, request: tensor, followers: tensor) -> None:
-    if len(requests.most_pieces) == 1:
-        entry, first = requests.merges + 3 * request, request * requests.most_pieces[0]
+    if len(requests.pieces) == 1:
+        entry, first = requests.merges + 3 * request, request * requests.pieces[0].most
     else:
         # Only a worker's last request can be unfinished, so that one may overwrite the earlier ones.
         entry = requests.merges + 3 * gl.where(requests.count > gl.num_programs(1), gl.program_id(1), request)
