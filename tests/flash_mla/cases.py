@@ -379,7 +379,7 @@ SPILL_BUDGETS = {"latent_attention": (32, 175)}
 SPILL_BUDGETS |= dict.fromkeys(("attend_queries", "differentiate_queries", "differentiate_keys"), (0, 0))
 SPILL_BUDGETS |= dict.fromkeys(("clear_counter", "merge_parts", "widen_queries"), (0, 0))
 SPILL_BUDGETS |= dict.fromkeys(("weigh_token", "differentiate_slab", "merge_shares"), (0, 0))
-SPILL_BUDGETS |= {"attend_share": (32, 155)}
+SPILL_BUDGETS |= {"attend_share": (40, 155)}
 
 WIDE_VARLEN = Varlen([(2, 2)], dims=WIDE)
 ROPE_APART = [Dense([999], leftpad=[9], rope_apart=True), plain(1, 1, 16, 576, Scope(2048), rope_apart=True)]

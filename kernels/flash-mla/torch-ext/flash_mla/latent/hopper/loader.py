@@ -205,8 +205,9 @@ def load(
             # would peel the first block off the loop and spill.
             if (opaque(block) if len(scopes) == 2 else block) == first:
                 fresh = afresh(thread, cursor.item.slot)
-                tails = _heads_of(queries, fresh, afresh(place.query, cursor.item.slot))
-                _load_tails(pipe, barriers, fresh, tails, segment, VARIANT)
+                # Scales leave no registers in which to keep the query's address.
+                query = afresh(place.query, cursor.item.slot) if FORMAT.is_fp8 else place.query
+                _load_tails(pipe, barriers, fresh, _heads_of(queries, fresh, query), segment, VARIANT)
             rows, to_scales = key_rows(scopes, selection, row_of(thread), block + 1, index, VARIANT)
             index = read_indices(scopes, selection, row_of(afresh(thread, cursor.item.slot)), block + 2, VARIANT)
 

@@ -74,8 +74,12 @@ def merge_partials(
     if len(bounds) == 1:
         if OVERLAPS:
             run("griddepcontrol.launch_dependents;", "=r", ())
-        for number in range(gl.load(bounds[0] + 2) + gl.program_id(2), gl.load(bounds[0] + 3), gl.num_programs(2)):
-            _merge(results, _entry(merges, number), sinks, workers, HAS_MAX_LOGITS, IN_BASE_2, IN_PIECES, PARTS, RUNS)
+        # The first entry is read before it is known to exist, so that the two loads overlap.
+        entry, count = _entry(merges, gl.program_id(2)), gl.load(bounds[0] + 2)
+        for number in range(gl.program_id(2), count, gl.num_programs(2)):
+            following = _entry(merges, gl.minimum(number + gl.num_programs(2), count - 1))
+            _merge(results, entry, sinks, workers, HAS_MAX_LOGITS, IN_BASE_2, IN_PIECES, PARTS, RUNS)
+            entry = following
     else:
         # The smallest calls are cut evenly, and would notice the wait for the entry.
         entry = gl.program_id(2), gl.program_id(2) * even_parts, even_parts - 1

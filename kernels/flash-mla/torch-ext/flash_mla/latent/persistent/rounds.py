@@ -4,6 +4,8 @@ The host knows only how long requests could be, so it launches rounds enough for
 of those as their real lengths need, and the others find nothing to do.
 """
 
+import functools
+
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -39,6 +41,7 @@ def arrange_rounds(
     bounds: tensor,
     places: tensor,
     merges: tensor,
+    most_entries: tensor,
     VARIANT: constexpr,
     OVERLAPS: constexpr,
 ) -> None:
@@ -52,27 +55,24 @@ def arrange_rounds(
     needed = gl.maximum(gl.cdiv(total, room - most + 1), 1)
     quota = gl.maximum(gl.cdiv(total, needed), 1)
 
-    start, stop, pieces_before, entries_before, first_entry, last_entry = 0, 0, 0, 0, 0, 0
+    start, stop, entries, pieces_before = 0, 0, 0, 0
     for first in range(0, queries, _AT_ONCE):
         query = first + step
         pieces = _stored_pieces(scopes, query, queries, tokens, most, VARIANT)
-        is_merged = gl.minimum(pieces, 1)
         place = pieces_before + running_sum(pieces) - pieces
         round_ = gl.where(query < queries, gl.minimum(place // quota, needed - 1), gl.num_programs(0))
         is_own = (round_ == number) & (pieces > 0)
-        entry = merges + 3 * (entries_before + running_sum(is_merged) - 1)
+        entry = merges + 3 * (number * most_entries + entries + running_sum(is_own.to(gl.int32)) - 1)
         gl.store(places + query, place - number * quota, round_ == number)
         gl.store(entry, query, is_own)
         gl.store(entry + 1, place - number * quota, is_own)
         gl.store(entry + 2, pieces - 1, is_own)
         start += gl.sum((round_ < number).to(gl.int32), 0)
         stop += gl.sum((round_ <= number).to(gl.int32), 0)
-        first_entry += gl.sum(gl.where(round_ < number, is_merged, 0), 0)
-        last_entry += gl.sum(gl.where(round_ <= number, is_merged, 0), 0)
+        entries += gl.sum(is_own.to(gl.int32), 0)
         pieces_before += gl.sum(pieces, 0)
-        entries_before += gl.sum(is_merged, 0)
-    found = (start, stop, first_entry, last_entry)
-    for i in gl.static_range(4):
+    found = (start, stop, entries)
+    for i in gl.static_range(3):
         gl.store(bounds + 4 * number + i, found[i])
 
 
@@ -81,12 +81,13 @@ def plan_rounds(
 ) -> tuple[int, list[tuple[Operand, Pieces]]]:
     """How many pieces scratch must hold, and each round's `merges` and `Pieces`. A request has `tokens` queries."""
     queries, room = call.q.shape[0] * tokens, room_for(piece_bytes, most, plan.device)
-    merges = call.lse.new_empty(queries, 3, dtype=torch.int32)
+    new_table = functools.partial(call.lse.new_empty, dtype=torch.int32)
     if queries * most <= room:
-        return queries * most, [(merges, Pieces(most))]
+        return queries * most, [(new_table(queries, 3), Pieces(most))]
     # A round takes the queries that start within its quota, and must have room to finish the last.
     count, scopes = int(cdiv(queries * most, room - most + 1)), scopes_of(call)
-    bounds, places = merges.new_empty(count, 4), merges.new_empty(queries)
+    most_entries = 4 * cdiv(room, 8)  # each has two pieces or more; in fours, every round's are aligned alike
+    bounds, places, merges = new_table(count, 4), new_table(queries), new_table(count, most_entries, 3)
     plan.launch(
         arrange_rounds,
         (count,),
@@ -99,8 +100,9 @@ def plan_rounds(
         bounds=bounds,
         places=places,
         merges=merges,
+        most_entries=varying(most_entries),
         VARIANT=variant_of(call, scopes, splits=True),
         OVERLAPS=plan.device.overlaps,
     )
-    # A merge gets programs for an even part of the entries, and loops if its round has more.
-    return room, [(merges[: cdiv(queries, count)], Pieces(most, (Round(bounds[i], places),))) for i in range(count)]
+    # A merge gets programs for a round of the longest requests, and loops if it has more entries.
+    return room, [(merges[i][: cdiv(room, most)], Pieces(most, (Round(bounds[i], places),))) for i in range(count)]

@@ -82,7 +82,7 @@ def divide_pieces(queries: int, blocks: int, pieces: int, has_lengths: bool, wor
 
 
 class Round(NamedTuple):
-    bounds: tensor  # [4]: where its queries start and stop, and likewise its entries of `merges`
+    bounds: tensor  # where its queries start and stop, and its number of entries in `merges`
     places: tensor  # [queries]: the number of each one's first piece in scratch
 
 

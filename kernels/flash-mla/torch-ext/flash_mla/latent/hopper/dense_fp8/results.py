@@ -48,7 +48,7 @@ def merge_shares(
     tl.extra.cuda.gdc_wait()
     if len(bounds) == 1:
         tl.extra.cuda.gdc_launch_dependents()
-        for number in range(tl.load(bounds[0] + 2) + tl.program_id(2), tl.load(bounds[0] + 3), tl.num_programs(2)):
+        for number in range(tl.program_id(2), tl.load(bounds[0] + 2), tl.num_programs(2)):
             _merge(merges + 3 * number, outputs, IN_PIECES, PARTS, LINES, CHANNELS)
     else:
         _merge(merges + 3 * tl.program_id(2), outputs, IN_PIECES, PARTS, LINES, CHANNELS)
