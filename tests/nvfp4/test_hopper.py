@@ -24,9 +24,9 @@ FORMS = {
 }
 # By columns, programs on a multiprocessor and form, the tiles' rows.
 TILES = {
-    (128, 1, "plain"): (32, 96, 192, 256, 320),
-    (128, 1, "arranged"): (64, 160, 288),
-    (128, 1, "unaligned"): (128, 320),
+    (128, 1, "plain"): (32, 48, 96, 112, 144, 192, 208, 256, 304, 320),
+    (128, 1, "arranged"): (64, 80, 160, 240, 288),
+    (128, 1, "unaligned"): (128, 176, 272, 320),
     (128, 1, "fp32"): (224,),
     (128, 2, "arranged"): (64,),
     (128, 2, "unaligned"): (16,),
@@ -37,7 +37,7 @@ TILES = {
 }
 
 CASES = [(rows, *key) for key in TILES for rows in TILES[key]]
-KNOWN_MISS = pytest.mark.xfail(raises=ParityError, strict=False, reason="a long float32 sum can pass its allowance")
+KNOWN_MISS = pytest.mark.xfail(raises=ParityError, strict=False, reason="tensor cores truncate their float32 sums")
 CASES += [pytest.param(*case[:3], "fp32-long", marks=KNOWN_MISS) for case in CASES if case[3] == "fp32"]
 
 
@@ -53,7 +53,10 @@ def test_tile(nvfp4, draw, device, monkeypatch, fresh_plans, rows, columns, prog
     monkeypatch.setattr(plan, "choose", lambda *_: chosen)
     described = nvfp4._runtime.device.describe_device(torch.device(device, 0))
     monkeypatch.setattr(nvfp4._runtime.device, "describe_device", lambda _: described._replace(multiprocessors=3))
-    problem = draw(FORMS[form](3 * rows - 5))
+    problem = draw(FORMS[form](3 * rows - (5 if rows % 64 else 45)))
     with taking("hopper"), poisoned_allocations():
         results = problem.call(nvfp4)
+    if form == "fp32-long":  # the limit that holds at any depth, which the mark does not excuse
+        [exact] = problem.call(nvfp4.reference, precision=torch.float64)
+        assert (results[0] - exact).abs().max() < 1120 / 16 * 2**-23 * exact.abs().max()
     judge(nvfp4, problem, results)

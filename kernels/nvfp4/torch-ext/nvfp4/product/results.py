@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .._runtime import Operand, Options, Plan, Strided, address, is_tensor
+from .._runtime import Operand, Options, Plan, Strided, address, is_tensor, varying
 from ..quantization.factors import Factors, load_factors
 from ..quantization.scales import grid_of_tiles, tile_of_program
 from .scratch import Scratch
@@ -40,6 +40,19 @@ class Target(NamedTuple):
     def of(cls, results: Results) -> "Target":
         # Not `of_rows`, whose stride for a single row would be another binary's.
         return cls(Strided(results.out, results.out.strides[:1]), Factors.of(results.alpha), results.bias)
+
+
+class Output(NamedTuple):
+    """With its shape."""
+
+    target: Target
+    rows: Any
+    columns: Any
+
+    @classmethod
+    def of(cls, results: Results) -> "Output":
+        rows, columns = results.out.shape
+        return cls(Target.of(results), varying(rows), columns)
 
 
 @triton.jit

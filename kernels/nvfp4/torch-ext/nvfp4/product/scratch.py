@@ -5,7 +5,9 @@ import math
 import torch
 
 from .._runtime import Operand, Plan
-from ..layouts import row_chunks
+from ..layouts import Matrix, row_chunks
+from ..quantization.dequantizer import decode
+from ..quantization.records import Decoding
 
 
 def chunks_within(rows: int, row_bytes: int, most_bytes: int) -> list[slice]:
@@ -28,3 +30,9 @@ class Scratch:
             return held.as_strided(shape, (shape[1], 1))
         self._held[purpose, dtype] = fresh = self._plan.empty(shape, dtype)
         return fresh
+
+    def decoded(self, purpose: str, matrix: Matrix, dtype: torch.dtype) -> Matrix:
+        """Its values, contiguous."""
+        values = self.take(purpose, (matrix.rows, matrix.depth), dtype)
+        decode(self._plan, Decoding(matrix, None, values))
+        return Matrix(values)

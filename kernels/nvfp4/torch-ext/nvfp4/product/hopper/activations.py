@@ -1,11 +1,11 @@
-"""Activations as 16-bit values, padded to whole spans, in the arranged order that `widen` describes."""
+"""Activations as 16-bit values, padded to whole spans, in `widen`'s arranged order, where a thread has 64 of a span."""
 
 import triton
 import triton.language as tl
 
 from ...quantization.decoder import Source, load_values
 from ...quantization.scales import tile_of_program
-from .widen import SPAN
+from ..widen import SPAN
 
 ROWS = tl.constexpr(8)
 

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..._runtime import cdiv
+from ..few_rows.plan import FewRows, count_programs, form_of
+from ..widen import SPAN
 from .jobs import Tile
-from .widen import SPAN
 
 _BYTES_IN_A_MICROSECOND = 3.6e6
 # Another choice means another plan, and often another binary, so it must gain this much.
@@ -20,7 +21,7 @@ _MOST_SPLITS = 16
 _MOST_WAVES_OF_SHORT_TILES = 4
 _LEAST_EXCHANGED_WAVES = 8
 # Choices are made for these rows, then for up to 64 sizes in each octave. Each range may need so many kinds of tile.
-_FIRST_EDGES = (*range(512, 0, -32), 16, 8)
+_FIRST_EDGES = (*range(512, 0, -16), 8)
 _MOST_BINARIES = 8
 _MOST_ESTIMATED_ROWS = 1 << 16
 
@@ -41,13 +42,6 @@ class Layer(NamedTuple):
     @property
     def read_time(self) -> float:
         return self.columns * self.depth * 9 / 16 / _BYTES_IN_A_MICROSECOND
-
-
-class FewRows(NamedTuple):
-    rows: int  # of a program
-    warps: int
-    runs: int = 2
-    resident_warps: int = 16  # on a multiprocessor
 
 
 class Tiles(NamedTuple):
@@ -79,15 +73,15 @@ SHORT_TILES = (
 USUAL_TILE = _wide(256, x=4, weights=2, staging=48)
 TILES = (
     _wide(32, steps=4, x=5, weights=4, staging=16),
-    _wide(64, steps=4, x=3, weights=4, staging=16),
-    _wide(96, steps=2, x=5, weights=3, staging=16),
-    _wide(128, steps=2, x=4, weights=3, staging=32),
-    _wide(160, x=6, weights=3, staging=16),
-    _wide(192, x=5, weights=3, staging=32),
-    _wide(224, x=5, weights=3, staging=16),
+    *(_wide(rows, steps=4, x=3, weights=4, staging=16) for rows in (48, 64)),
+    *(_wide(rows, steps=2, x=5, weights=3, staging=16) for rows in (80, 96)),
+    *(_wide(rows, steps=2, x=4, weights=3, staging=32) for rows in (112, 128)),
+    *(_wide(rows, x=6, weights=3, staging=16) for rows in (144, 160)),
+    *(_wide(rows, x=5, weights=3, staging=32) for rows in (176, 192)),
+    *(_wide(rows, x=5, weights=3, staging=16) for rows in (208, 224, 240)),
     USUAL_TILE,
-    _wide(288, x=4, weights=3, staging=16),
-    _wide(320, x=4, weights=2, staging=24),
+    *(_wide(rows, x=4, weights=3, staging=16) for rows in (272, 288)),
+    *(_wide(rows, x=4, weights=2, staging=24) for rows in (304, 320)),
     _narrow(16, steps=4, x=3, weights=4, staging=8),
     _narrow(32, steps=4, x=3, weights=3, staging=16),
     _narrow(64, steps=2, x=4, weights=3, staging=32),
@@ -100,21 +94,20 @@ TILES = (
 
 def _few_rows(layer: Layer, rows: int) -> tuple[float, FewRows]:
     height = 8 if rows <= 8 else 16
-    programs, spans = cdiv(layer.columns, 128) * 4 * cdiv(rows, height), cdiv(layer.depth, SPAN.value)
-    each = cdiv(programs, layer.multiprocessors)
-    if height == 8 and each > 4:  # with fewer registers, seven programs run at once
-        choice = FewRows(height, 4, runs=1, resident_warps=28)
-    else:
-        choice = FewRows(height, next((n for n in (16, 8) if each * n <= 16 and n < 2 * spans), 4))
+    each = cdiv(count_programs(layer.columns) * cdiv(rows, height), layer.multiprocessors)
     span_time = 0.18 if height == 8 else 0.215 if layer.is_packed else 0.26
-    return 6.8 + max(layer.read_time, each * spans * span_time), choice
+    time = 6.8 + max(layer.read_time, each * cdiv(layer.depth, SPAN.value) * span_time)
+    return time, form_of(height, each, layer.depth)
 
 
 def _stage_time(whole: Tiles) -> float:
-    """Decoding and the tensor cores overlap only in part, since both read registers. A narrow tile can wait for L2."""
-    rows = whole.tile.rows
-    decoding = max(0.5 + 0.0068 * rows, 0.85 / whole.programs) if whole.is_arranged else max(0.7 + 0.0064 * rows, 0.92)
-    return whole.programs * max(decoding, rows * (0.0099 if whole.tile.columns == 128 else 0.014))
+    """Decoding and the tensor cores overlap only in part. A narrow tile loads twice the activations."""
+    rows, is_wide = whole.tile.rows, whole.tile.columns == 128
+    if whole.is_arranged:
+        decoding = max(0.5 + 0.0068 * rows, 0.85 / whole.programs)
+    else:
+        decoding = max(0.6 + (0.0069 if is_wide else 0.0078) * rows, 0.92)
+    return whole.programs * max(decoding, rows * (0.0099 if is_wide else 0.0118))
 
 
 def _in_tiles(layer: Layer, rows: int, whole: Tiles) -> Iterator[tuple[float, Tiles]]:
@@ -124,12 +117,12 @@ def _in_tiles(layer: Layer, rows: int, whole: Tiles) -> Iterator[tuple[float, Ti
     tiles, stage_time = row_tiles * cdiv(layer.columns, tile.columns), _stage_time(whole)
     if tiles > _MOST_WAVES_OF_SHORT_TILES * programs and tile.rows < 192 and tile.rows < rows:
         return
-    start = (7.0 if tile.columns == 128 else 6.4) + min(layer.read_time / 3, 1)
+    start = (6.4 if tile.columns == 128 else 5.9) + min(layer.read_time / 3, 1)
     if whole.is_arranged:
         start += 1.5 + 4 * rows * layer.depth / _BYTES_IN_A_MICROSECOND
 
     def time_of(jobs: int, stages: int) -> float:
-        return cdiv(jobs, programs) * (stages * stage_time + 0.0065 * tile.rows)
+        return cdiv(jobs, programs) * (stages * stage_time + 0.5 + 0.0065 * tile.rows)
 
     yield start + max(layer.read_time, time_of(tiles, stages)), whole
     rest = tiles % programs
@@ -137,7 +130,7 @@ def _in_tiles(layer: Layer, rows: int, whole: Tiles) -> Iterator[tuple[float, Ti
         for each in {cdiv(stages, splits) for splits in range(2, min(programs // rest, stages, _MOST_SPLITS) + 1)}:
             splits = cdiv(stages, each)
             products = max(layer.read_time, time_of(tiles - rest, stages) + time_of(rest * splits, each))
-            adding = 1.8 + 0.33e-6 * rest * splits * rows / row_tiles * 512
+            adding = 1.9 + 0.2e-6 * rest * splits * rows / row_tiles * 512
             yield start + products + adding, whole._replace(splits=splits, whole_tiles=tiles - rest)
 
 
@@ -158,30 +151,28 @@ def _binary(choice: Choice) -> Binary:
 
 def _kept_binaries(tables: dict[int, dict[Choice, float]]) -> set[Binary]:
     """Those that are best for some rows, less whichever are missed least, until few enough are left."""
-    best: dict[int, dict[Binary, float]] = {rows: {} for rows in tables}
-    for rows, times in tables.items():
-        for choice, time in times.items():
-            best[rows][_binary(choice)] = min(time, best[rows].get(_binary(choice), time))
-    kept = dict.fromkeys(min(times, key=times.__getitem__) for times in best.values())
-
-    def loss(dropped: Binary) -> float:
-        losses = []
-        for rows, times in best.items():
-            others = (time for binary, time in times.items() if binary in kept and binary != dropped)
-            left = min(others, default=math.inf)
-            # Batches are most often a power of two. With few rows, any tile is far ahead of 16-bit weights.
-            losses.append((left / min(times.values()) - 1) * (8 if rows & rows - 1 == 0 else 3 if rows > 160 else 1))
-        return max(losses)
-
-    while len(tiles := [binary for binary in kept if binary is not None]) > _MOST_BINARIES:
-        del kept[min(tiles, key=loss)]
+    ranked = {
+        rows: [(times[each], _binary(each)) for each in sorted(times, key=times.__getitem__)]
+        for rows, times in tables.items()
+    }
+    kept = dict.fromkeys(order[0][1] for order in ranked.values())
+    while len(losses := {binary: 0.0 for binary in kept if binary is not None}) > _MOST_BINARIES:
+        for rows, order in ranked.items():
+            (time, used), *others = (entry for entry in order if entry[1] in kept)
+            if used is not None:
+                left, least = next((time for time, binary in others if binary != used), math.inf), order[0][0]
+                # Batches are most often a power of two. Squares make one large loss outweigh many small ones.
+                losses[used] += ((left / least - 1) ** 2 - (time / least - 1) ** 2) * (
+                    16 if rows & rows - 1 == 0 else 1
+                )
+        del kept[min(losses, key=losses.__getitem__)]
     return set(kept)
 
 
 @functools.lru_cache(1024)
 def _choices_up_to(layer: Layer, most: int) -> list[tuple[int, Choice]]:
     """Each choice with the most rows that it takes, from the last down."""
-    edges = _FIRST_EDGES if most == _FIRST_EDGES[0] else range(most, most // 2, -max(32, most // 128))
+    edges = _FIRST_EDGES if most == _FIRST_EDGES[0] else range(most, most // 2, -max(16, most // 128))
     tables = {rows: _estimates(layer, rows) for rows in edges}
     kept = _kept_binaries(tables)
     choices: list[tuple[int, Choice]] = []

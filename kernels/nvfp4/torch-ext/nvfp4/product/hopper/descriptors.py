@@ -20,6 +20,13 @@ _LOAD_CODES = constexpr("""{
     @leads cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint
         [$1], [map, {$3, $2}], [$4], policy;
 }""")
+_LOAD_ACTIVATIONS = constexpr("""{
+    .reg .b64 map;
+    .reg .pred leads;
+    mov.b64 map, multiply_tiles_param_12; cvta.param.u64 map, map;
+    elect.sync _|leads, -1; setp.ne.and.b32 leads, $5, 0, leads;
+    @leads cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [map, {$3, $2}], [$4];
+}""")
 
 
 @gluon.constexpr_function
@@ -41,3 +48,9 @@ def prefetch_descriptors(transposed: tensor_descriptor) -> None:
 def start_loading_codes(place: tensor, row: tensor, word: tensor, barrier: tensor, is_read_once: tensor) -> None:
     """Weights that are read once should push nothing out of L2, least of all lines that must be written back."""
     run(_LOAD_CODES, "=r,r,r,r,r,r", (place, row, word, barrier, is_read_once.to(gl.int32)))
+
+
+@gluon.jit
+def start_loading_activations(place: tensor, row: tensor, column: tensor, barrier: tensor, is_needed: tensor) -> None:
+    """To any multiple of eight rows in shared memory."""
+    run(_LOAD_ACTIVATIONS, "=r,r,r,r,r,r", (place, row, column, barrier, is_needed.to(gl.int32)))

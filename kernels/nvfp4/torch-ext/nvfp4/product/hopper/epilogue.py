@@ -1,7 +1,5 @@
 """From a tile's [128, rows] sums to their place in the result, in strips through shared memory."""
 
-from typing import Any, NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, shared_memory_descriptor
@@ -11,19 +9,13 @@ from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descript
 from ..._runtime import address
 from ..._runtime.gluon import sync_warps
 from ..._runtime.ptx import opaque
-from ..results import Target, load_terms
+from ..results import Output, load_terms
+from ..widen import MISSING_FACTOR
 from .fragments import LINES, THREADS
 from .jobs import Job
 from .products import as_matrix
-from .widen import MISSING_FACTOR
 
 _start_bulk_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-
-
-class Output(NamedTuple):
-    target: Target
-    rows: Any
-    columns: Any
 
 
 @gluon.constexpr_function
@@ -35,7 +27,8 @@ def _stored_layout(columns: int, bits: int) -> gl.BlockedLayout:
 @gluon.constexpr_function
 def _strip_rows(rows: int, bits: int) -> int:
     """A strip has up to 16 KiB, or half of that beside the tallest tiles' stages."""
-    return min(rows & -rows, (1024 if rows <= 256 else 512) // bits)
+    padded = rows if rows == 16 else rows + -rows % 32
+    return min(padded & -padded, (1024 if rows <= 256 else 512) // bits)
 
 
 @gluon.jit
@@ -70,7 +63,9 @@ def store(
     row = opaque(job.row + gl.arange(0, STRIP, gl.SliceLayout(1, STORED)))[:, None]
     out = output.target.out
     pointers = address(out, (row,)) + column
-    for i in gl.static_range(TILE.rows // STRIP):
+    end = gl.minimum(output.rows, job.row + TILE.rows) if TILE.rows % STRIP else output.rows
+    sums += sums[: (STRIP - TILE.rows % STRIP) % STRIP // 4]  # any values, to fill the last strip
+    for i in gl.static_range(len(sums) * 4 // STRIP):
         slot = staging.index(i % staging.shape[0])
         if TILE.columns == LINES:
             _stage(sums, terms, slot, i)
@@ -78,7 +73,7 @@ def store(
         else:
             _stage(sums, None, slot, i)
             values = (slot.slice(0, 64, 1).load(STORED) + slot.slice(64, 64, 1).load(STORED)) * terms[0] + terms[1]
-        gl.store(pointers, values, (column < output.columns) & (row < output.rows - i * STRIP))
+        gl.store(pointers, values, (column < output.columns) & (row < end - i * STRIP))
         pointers += STRIP * gl.to_tensor(out.strides[0]).to(gl.int64)
 
 

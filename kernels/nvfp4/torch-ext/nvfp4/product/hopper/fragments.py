@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, shared_memory_descriptor, tensor
 
-from .widen import BLOCKS_IN_A_SPAN, unstack, widen_bytes, widen_scales, widen_word
+from ..widen import BLOCKS_IN_A_SPAN, unstack, widen_bytes, widen_scales, widen_word
 
 LINES = constexpr(128)  # of weights in a product, half for each warpgroup
 
@@ -20,7 +20,7 @@ class Form(NamedTuple):
 
     is_arranged: bool  # the order that `widen` describes
     is_parted: bool  # a stage has the even lines first, and then the odd ones
-    reads_ahead: bool  # by one step, in the plain order, if the sums leave registers for that
+    reads_ahead: bool  # by one step, if the sums leave registers for that
 
 
 @gluon.constexpr_function

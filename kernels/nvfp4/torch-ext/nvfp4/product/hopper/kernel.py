@@ -9,8 +9,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor
 
+from ..buffers import address_in
+from ..results import Output
+from ..widen import STEP, STEPS_IN_A_SPAN
 from .descriptors import prefetch_descriptors
-from .epilogue import Output, finish_storing, new_staging, store, store_transposed, terms_of
+from .epilogue import finish_storing, new_staging, store, store_transposed, terms_of
 from .fragments import LINES, Span, open_span, take_step
 from .jobs import Job, Work, job_of
 from .loaders import load_activations, load_weights
@@ -22,7 +25,6 @@ from .protocol import (
     WEIGHTS,
     Item,
     Stages,
-    address_in,
     first_item,
     following,
     new_stages,
@@ -31,7 +33,19 @@ from .protocol import (
     warp_number,
 )
 from .splits import store_partial
-from .widen import STEP, STEPS_IN_A_SPAN
+
+
+@gluon.jit
+def _await_span(stages: Stages, item: Item, job: Job, first: tensor) -> None:
+    """After a job's last span, whatever the next stage holds is decoded and dropped."""
+    if first < job.last:
+        receive(stages, WEIGHTS, item)
+
+
+@gluon.jit
+def _leave(stages: Stages, item: Item, TILE: constexpr) -> Item:
+    release(stages, WEIGHTS, item)
+    return following(WEIGHTS, item, TILE)
 
 
 @gluon.jit
@@ -50,33 +64,35 @@ def _sums_of_job(
     stages: Stages, job: Job, weight_item: Item, x_item: Item, TILE: constexpr, FORM: constexpr
 ) -> tuple[gl.tuple, Item, Item]:
     PARTS: constexpr = LINES // TILE.columns
-    PANEL_BYTES: constexpr = 2 * TILE.rows * STEP
-    panels = address_in(stages, stages.x)
+    PANEL: constexpr = 2 * TILE.rows * STEP // 16  # as products count addresses
+    panels = address_in(stages, stages.x) >> 4 & 0x3FFF
     if PARTS > 1:
-        panels += (warp_number() >> 2) * (TILE.steps * PANEL_BYTES)
+        panels += (warp_number() >> 2) * (TILE.steps * PANEL)
     sums = new_sums(TILE.rows)
     receive(stages, WEIGHTS, weight_item)
     weights, span = _take(stages, weight_item, _open(stages, weight_item, job, job.first, FORM), 0, FORM)
     for first in range(job.first, job.last, TILE.depth):
         for step in gl.static_range(STEPS_IN_A_SPAN):
+            if FORM.reads_ahead and step == STEPS_IN_A_SPAN - 2:  # here, so that no branch parts the next two steps
+                _await_span(stages, following(WEIGHTS, weight_item, TILE), job, first + TILE.depth)
             if step % TILE.steps == 0:
                 if step > 0:
                     previous, x_item = x_item, following(ACTIVATIONS, x_item, TILE)
                 receive(stages, ACTIVATIONS, x_item)
-            x = panels + (x_item.stage * (PARTS * TILE.steps) + step % TILE.steps) * PANEL_BYTES
+            x = panels + (x_item.stage * (PARTS * TILE.steps) + step % TILE.steps) * PANEL
             sums = start_step(weights, x, sums, stages.x.dtype)
-            if step == STEPS_IN_A_SPAN - 1:
-                release(stages, WEIGHTS, weight_item)
-                weight_item = following(WEIGHTS, weight_item, TILE)
-                # After a job's last span, whatever the next stage holds is decoded and dropped.
-                if first + TILE.depth < job.last:
-                    receive(stages, WEIGHTS, weight_item)
+            if not FORM.reads_ahead and step == STEPS_IN_A_SPAN - 1:
+                weight_item = _leave(stages, weight_item, TILE)
+                _await_span(stages, weight_item, job, first + TILE.depth)
                 span = _open(stages, weight_item, job, first + TILE.depth, FORM)
             # This step's products run while the next one's weights are decoded.
             await_earlier_steps()
             if step % TILE.steps == 0 and step > 0:
                 release(stages, ACTIVATIONS, previous)
             weights, span = _take(stages, weight_item, span, (step + 1) % STEPS_IN_A_SPAN, FORM)
+            if FORM.reads_ahead and step == STEPS_IN_A_SPAN - 2:
+                weight_item = _leave(stages, weight_item, TILE)
+                span = _open(stages, weight_item, job, first + TILE.depth, FORM)
         # ptxas serialises all products if one that reads registers is still running when the loop repeats.
         sums = await_sums(sums)
         release(stages, ACTIVATIONS, x_item)
@@ -130,7 +146,7 @@ def multiply_tiles(
             [
                 (_multiply, (work, stages, output, transposed, partials, TILE, FORM)),
                 (load_weights, (work, scales, stages, TILE, FORM)),
-                (load_activations, (work, x, stages, TILE)),
+                (load_activations, (work, x, stages, TILE, FORM)),
             ],
             [1, 1],
             [24, 24],
@@ -140,9 +156,10 @@ def multiply_tiles(
             [
                 (_multiply, (work, stages, output, transposed, partials, TILE, FORM)),
                 (load_weights, (work, scales, stages, TILE, FORM)),
-                (load_activations, (work, x, stages, TILE)),
+                (load_activations, (work, x, stages, TILE, FORM)),
                 (copy_odd_rows, (work, odd_rows, stages, TILE)),
             ],
             [1, 1, COPYING_WARPS],
             [32, 32, 32],
         )
+    stages.x._keep_alive()  # only PTX uses it

@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
 from ..._runtime.ptx import run
+from ..widen import SPAN
 from .fragments import LINES
 from .jobs import Job, Work, job_of
 from .protocol import (
@@ -20,7 +21,6 @@ from .protocol import (
     first_item,
     following,
 )
-from .widen import SPAN
 
 _PREFETCH = constexpr("{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; }")
 _PREFETCHED_DEPTH = constexpr(4 * SPAN.value)

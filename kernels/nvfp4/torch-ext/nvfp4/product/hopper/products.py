@@ -46,9 +46,9 @@ def new_sums(ROWS: constexpr) -> gl.tuple:
 
 @gluon.jit
 def start_step(weights: gl.tuple, x: tensor, sums: gl.tuple, DTYPE: constexpr) -> gl.tuple:
-    """`x` is the address of [rows, 64] activations. No sum may be read before `await_sums`."""
+    """`x` is the address of [rows, 64] activations, over 16. No sum may be read before `await_sums`."""
     PTX: constexpr = _step_ptx(DTYPE, len(sums))
-    operands = sums + weights + (x >> 4 & 0x3FFF,)
+    operands = sums + weights + (x,)
     return gl.inline_asm_elementwise(PTX, _in_place(len(sums), 9), operands, (gl.float32,) * len(sums), False, 2)
 
 

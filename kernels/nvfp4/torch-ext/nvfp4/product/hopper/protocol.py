@@ -17,7 +17,6 @@ Here each multiplying warp waits and arrives by itself, in PTX: with Gluon's fun
 `multiply_few_rows` stands apart: it has no roles and no rings, and overlaps no launch.
 """
 
-import math
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
@@ -26,8 +25,8 @@ from triton.experimental.gluon.language import constexpr, shared_memory_descript
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor
 
-from ..._runtime.gluon import address_of
 from ..._runtime.ptx import run, uniform
+from ..buffers import address_in
 
 WEIGHTS, ACTIVATIONS = constexpr(0), constexpr(1)
 MULTIPLYING_WARPS = constexpr(8)
@@ -42,6 +41,7 @@ _BARRIERS = constexpr(64)
 _START = constexpr("{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.init.shared::cta.b64 [$1], $2; }")
 _WAIT = constexpr("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @!p bra.uni again; }")
 _ARRIVE = constexpr("{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [$1]; }")
+_EXPECT = constexpr("{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2; }")
 
 
 class Stages(NamedTuple):
@@ -57,18 +57,6 @@ class Stages(NamedTuple):
 class Item(NamedTuple):
     stage: Any
     phase: Any
-
-
-@gluon.constexpr_function
-def _larger_bytes(buffer: gl.shared_memory_descriptor_type, stages: gl.tuple_type) -> int:
-    own, *sizes = (math.prod(kind.shape) * kind.element_ty.primitive_bitwidth // 8 for kind in (buffer, *stages.types))
-    assert sizes.count(own) == 1, "buffers of one size may lie in either order"
-    return sum(size for size in sizes if size > own)
-
-
-@gluon.jit
-def address_in(stages: Stages, buffer: shared_memory_descriptor) -> tensor:
-    return address_of(buffer, _larger_bytes(buffer.type, stages.type))  # type: ignore[attr-defined]
 
 
 @gluon.jit
@@ -100,11 +88,11 @@ def new_stages(
     TILE: constexpr,
     COPIES_CODES: constexpr,
 ) -> Stages:
-    BOXES: constexpr = TILE.x_stages * TILE.steps * (128 // TILE.columns) * TILE.rows // x.block_type.shape[0]
+    BANDS: constexpr = TILE.x_stages * TILE.steps * (128 // TILE.columns) * TILE.rows // 8
     stages = Stages(
         gl.allocate_shared_memory(gl.int32, [TILE.weight_stages, 128, 32], gl.NVMMASharedLayout(128, 32, 2)),
         gl.allocate_shared_memory(gl.int32, [TILE.weight_stages] + scales.block_type.shape, scales.layout),
-        gl.allocate_shared_memory(x.dtype, [BOXES] + x.block_type.shape, x.layout),
+        gl.allocate_shared_memory(x.dtype, [BANDS, 8, 64], x.layout),
         staging,
         gl.allocate_shared_memory(gl.int64, [_BARRIERS, 1], mbarrier.MBarrierLayout()),
     )
@@ -135,11 +123,20 @@ def await_free(stages: Stages, RING: constexpr, item: Item) -> None:
 
 
 @gluon.jit
-def claim(stages: Stages, RING: constexpr, item: Item, BYTES: constexpr) -> shared_memory_descriptor:
+def claim_weights(stages: Stages, item: Item, BYTES: constexpr) -> shared_memory_descriptor:
     """Wait for the item's stage to be free. Return the barrier that TMA must signal."""
-    await_free(stages, RING, item)
-    filled = stages.barriers.index(RING * _MOST_STAGES + item.stage)
+    await_free(stages, WEIGHTS, item)
+    filled = stages.barriers.index(WEIGHTS * _MOST_STAGES + item.stage)
     mbarrier.expect(filled, BYTES)
+    return filled
+
+
+@gluon.jit
+def claim_activations(stages: Stages, item: Item, size: tensor) -> tensor:
+    """The same, for a number of bytes that varies. Return the barrier's address."""
+    await_free(stages, ACTIVATIONS, item)
+    filled = filled_address(stages, ACTIVATIONS, item)
+    run(_EXPECT, "=r,r,r", (filled, size))
     return filled
 
 
@@ -152,6 +149,13 @@ def arrive_after_copies(stages: Stages, item: Item) -> None:
 @gluon.jit
 def receive(stages: Stages, RING: constexpr, item: Item) -> None:
     run(_WAIT, "=r,r,r", (filled_address(stages, RING, item), item.phase))
+
+
+@gluon.jit
+def hold_back(stages: Stages, RING: constexpr, item: Item, is_first: tensor) -> None:
+    """For a loader, until what the first products need has landed. Its next loads would delay the other loader's."""
+    if is_first:
+        receive(stages, RING, item)
 
 
 @gluon.jit

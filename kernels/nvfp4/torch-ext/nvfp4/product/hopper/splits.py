@@ -11,12 +11,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
 from ..._runtime import address
-from ..results import load_terms
-from .epilogue import Output
+from ..results import Output, load_terms
+from ..widen import MISSING_FACTOR
 from .fragments import LINES
 from .jobs import Job, Work, place_of_tile
 from .products import BAND_ROWS, as_matrix
-from .widen import MISSING_FACTOR
 
 _BAND = constexpr(BAND_ROWS.value * LINES.value)
 

@@ -3,10 +3,7 @@
 import torch
 
 from ..._runtime import Options, Plan, cdiv
-from ...layouts import Matrix
 from ...quantization.decoder import Source
-from ...quantization.portable.plan import decode
-from ...quantization.records import Decoding
 from ..op import Product
 from ..results import in_splits
 from ..schedule import count_row_tiles, count_splits
@@ -19,20 +16,15 @@ DECODED_WEIGHT_BYTES = 256 << 20
 
 
 def build(plan: Plan, call: Product) -> None:
-    def decoded(purpose: str, matrix: Matrix, dtype: torch.dtype) -> Matrix:
-        values = call.scratch.take(purpose, (matrix.rows, matrix.depth), dtype)
-        decode(plan, Decoding(matrix, None, values))
-        return Matrix(values)
-
     for chunk in call.chunks():
         if chunk.x.scales is not None:
-            chunk = chunk._replace(x=decoded("activations", chunk.x, torch.float16))
+            chunk = chunk._replace(x=call.scratch.decoded("activations", chunk.x, torch.float16))
         if call.is_invariant or chunk.x.rows <= _MOST_ROWS_FOR_PACKED_WEIGHTS:
             _launch(plan, chunk)
             continue
         for columns in chunks_within(call.weights.rows, 2 * call.weights.depth, DECODED_WEIGHT_BYTES):
             part = chunk.of_columns(columns)
-            _launch(plan, part._replace(weights=decoded("weights", part.weights, chunk.x.data.dtype)))
+            _launch(plan, part._replace(weights=call.scratch.decoded("weights", part.weights, chunk.x.data.dtype)))
 
 
 def _launch(plan: Plan, call: Product) -> None:

@@ -4,11 +4,11 @@ import torch
 
 from ..._runtime import Options, Plan, Strided, varying
 from ...layouts import BLOCK, SfLayout, scale_shape
-from ..decoder import Source
+from ..dequantizer import decode
 from ..factors import Factors
 from ..records import Decoding, Rounding, Tiling
 from ..scales import grid_of_tiles
-from . import dequantizer, interleaver, quantizer
+from . import interleaver, quantizer
 
 
 def build(plan: Plan, call: Rounding | Decoding | Tiling) -> None:
@@ -52,20 +52,6 @@ def _round(plan: Plan, call: Rounding) -> None:
         # FlashInfer takes e4m3 values to be in units of 6 / global_scale. A row's own scale cannot define them.
         RESCALES=call.x.dtype == torch.uint8 and call.row_scales is None,
         MEASURE=call.measure,
-    )
-
-
-def decode(plan: Plan, call: Decoding) -> None:
-    plan.launch(
-        dequantizer.decode_tile,
-        grid_of_tiles(call.out.shape, dequantizer.TILE_ROWS.value, dequantizer.TILE_DEPTH.value),
-        Options(),
-        matrix=Source.of(call.matrix),
-        factors=Factors.of(call.factors),
-        out=call.out,
-        rows=call.matrix.rows,
-        depth=call.matrix.depth,
-        LAYOUT=call.matrix.layout,
     )
 
 

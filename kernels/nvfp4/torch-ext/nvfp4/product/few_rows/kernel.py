@@ -1,3 +1,4 @@
+# mypy: disable-error-code="assignment"
 """The product of a few rows, in one launch with no roles or stages, since those cost as much as a small layer.
 
 A program has 32 weight rows for itself, and its warps take turns along the depth. Weights and activations go from
@@ -14,9 +15,8 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from ...quantization.decoder import Source
 from ...quantization.scales import scale_offsets
-from ..results import load_terms
-from .epilogue import Output
-from .widen import MISSING_FACTOR, unstack, widen_scales, widen_word
+from ..results import Output, load_terms
+from ..widen import MISSING_FACTOR, unpaired, unstack, widen_scales, widen_two_scales, widen_word
 
 COLUMNS = constexpr(32)
 _RUN = constexpr(2)  # in blocks
@@ -29,6 +29,7 @@ class Loads(NamedTuple):
     runs: int  # of a thread, in one turn
     alignment: int  # in bytes, of both sides' rows of codes
     layout: int  # of the activations' scales
+    has_fp8: bool  # the card converts it
 
 
 @gluon.constexpr_function
@@ -113,13 +114,15 @@ def _values(loaded: gl.tuple, first: tensor, blocks: tensor, LOADS: constexpr, D
         return unstack(loaded[0].reshape(WARPS, ROWS, 4, 4, 2, 2, 2).permute(0, 1, 2, 5, 6, 4, 3))
     else:
         block, words, values = _block(first, LOADS, 1), unstack(loaded[0]), ()
-        scales = widen_scales(loaded[1] >> (block & 3) * 8, blocks - block, DTYPE)[0]
+        if LOADS.has_fp8:
+            scales = widen_scales(loaded[1] >> (block & 3) * 8, blocks - block, DTYPE)[0]
+        else:
+            scales = widen_two_scales(loaded[1], block & 3, blocks - block, DTYPE)
         for i in gl.static_range(4):
             word = gl.convert_layout(words[i], gl.SliceLayout(3, _in_runs(1, WARPS)), assert_trivial=True)
             pairs = widen_word(word[:, :, :, None], scales, i // 2, DTYPE)
             pairs = gl.join(gl.join(pairs[0], pairs[2]), gl.join(pairs[1], pairs[3])).reshape(WARPS, ROWS, 4, 2, 2)
-            halves = gl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (gl.int16,) * 2, True, 1)
-            values += (gl.join(halves[0], halves[1]).to(DTYPE, bitcast=True),)
+            values += (unpaired(pairs, DTYPE),)
         return values
 
 
