@@ -107,6 +107,8 @@ GPU_PARITY = {
     "mm-exchanged": Product(23001, 1528, 1120, F16),
     "linear-exchanged": Linear(23001, 1528, 128, F32, bias=None, quantize_input=True),
     "mm-wan-chunked": Product(75600, 5120, 13824, small_tiles=True),
+    "mm-long-and-tall": Product(2700, 1001, 4112, F16, out_gap=3),
+    "linear-long-and-tall": Linear(2700, 520, 4096, alpha="each"),
     "mm-large-weights": Product(300, 28672, 8192),
     "mm-output-past-4gib": Product(75600, 28672, 256),
     "quantize-large": Quantize((4099, 5120)),
@@ -121,7 +123,7 @@ GPU_PARITY = {
 
 REPLAYED = [
     *("mm-m16-wide", "mm-m16-deep", "mm-m700-wide", "mm-out", "linear-m3-deep", "linear-quantized-input"),
-    "linear-m1-n4100-k14400",
+    *("linear-m1-n4100-k14400", "linear-long-and-tall"),
     *("quantize-128x4", "quantize-per-token", "dequantize-8x4", "interleave", "linear-fp32"),
     "quantize-four-out-scale",
 ]
@@ -189,19 +191,22 @@ GROWING = {
     "quantize": lambda length: Quantize((length, 64), global_scale="per-token"),
 }
 
-# Both products may keep a few of their results' addresses and factors in memory, outside their loops.
+# The product may keep a few of its results' addresses and factors in memory, outside its loop.
 SPILL_BUDGETS = {
     "arrange_span": (0, 0),
     "add_partials": (0, 0),
     "multiply_tiles": (10, 17),
-    "multiply_few_rows": (4, 4),
 }
+
+STACK_BUDGETS = {"multiply_few_rows": (16, 0), "multiply_warp_tile": (32, 0)}
 
 
 def compiled_calls(kernel, path):
     if path == "hopper":
         cases = [Product(16, 128, 1024), Product(16, 5120, 8192), Linear(256, 16896, 272), Linear(64, 128, 1024, F16)]
         cases += [Linear(320, 16896, 1024), Linear(1, 20000, 256)]
+    elif path == "ampere":
+        cases = [Product(16, 40000, 2048), Linear(256, 40000, 272), Linear(1, 256, 1024), Product(2700, 64, 4096)]
     elif path == "blackwell":
         cases = [Product(128, 128, 512)]
     else:
@@ -229,9 +234,9 @@ def _check_order_of_buffers(binary):
     """Triton before 3.9 cannot give PTX a buffer's address, so the kernel assumes an order of falling size."""
     kinds = re.findall(r"ttg.local_alloc.*-> !ttg.memdesc<([\dx]+)x[a-z]+(\d+)", binary.asm["ttgir"])
     sizes = [math.prod(map(int, shape.split("x"))) * int(bits) // 8 for shape, bits in kinds]
-    codes, scales, x, *_ = (sum(size for size in sizes if size > own) for own in sizes)
+    starts = [sum(size for size in sizes if size > own) for own in sizes]
     placed = {0, *map(int, re.findall(r"@global_smem, i\d+ (\d+)", binary.asm["llir"]))}
-    assert {codes, scales, x} <= placed and max(placed) >= sum(sizes), (sizes, sorted(placed))
+    assert {*starts[:3]} <= placed and (len(sizes) == 3 or max(placed) >= sum(sizes)), (sizes, sorted(placed))
 
 
 def check_binary(binary):
@@ -240,6 +245,10 @@ def check_binary(binary):
         # When ptxas gives up on overlapping products, it waits for each one, and says so only in its log.
         assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in sass
         _check_addresses(binary.asm["ptx"])
+        _check_order_of_buffers(binary)
+    if binary.name == "multiply_warp_tile":
+        # What ptxas makes of a copy with a hint and a uniform part in its address. It is an illegal instruction.
+        assert "desc[UR1]" not in sass_of(binary)
         _check_order_of_buffers(binary)
     if binary.name == "multiply_scaled_tile":
         assert re.search(r"mma\S*mxf4nvf4\S*block_scale", binary.asm["ptx"])

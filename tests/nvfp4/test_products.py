@@ -124,7 +124,8 @@ def test_chunks_give_the_whole_product(nvfp4, draw, path, monkeypatch, fresh_pla
     with taking(path), watching_launches(lambda launch: launched.append(launch.name)):
         results = problem.call(nvfp4)
     judge(nvfp4, problem, results)
-    assert (launched.count("multiply_tile"), launched.count("multiply_tiles")) in [(4, 0), (0, 2)]
+    products = [name for name in launched if name.startswith("multiply")]
+    assert products in (["multiply_tile"] * 4, ["multiply_tiles"] * 2, ["multiply_warp_tile"] * 2)
 
 
 @pytest.mark.gpu

@@ -54,9 +54,7 @@ def blackwell(nvfp4, device, monkeypatch, fresh_plans):
         ("1", "auto", Product(131, 130, 464), "blackwell"),
         ("1", "auto", Product(9, 16, 48, small_tiles=True, out_gap=3), "blackwell"),
         ("1", "auto", Linear(9, 48, 192, alpha="each", quantize_input=True), "blackwell"),
-        ("1", "auto", Linear(9, 16, 64), "portable"),
         ("1", "portable", Product(9, 16, 64), "portable"),
-        ("", "auto", Product(9, 16, 64), "portable"),
     ],
 )
 def test_taken_only_when_asked_for(nvfp4, draw, blackwell, monkeypatch, opted_in, wanted, case, path):
@@ -66,6 +64,26 @@ def test_taken_only_when_asked_for(nvfp4, draw, blackwell, monkeypatch, opted_in
         results = problem.call(nvfp4)
     assert taken == {path}
     judge(nvfp4, problem, results)
+
+
+@pytest.mark.parametrize(
+    ("opted_in", "case", "path", "last_launch"),
+    [
+        ("1", Linear(9, 16, 64), "ampere", "multiply_few_rows"),
+        ("", Product(9, 16, 64), "ampere", "multiply_few_rows"),
+        ("", Product(257, 16, 1024), "ampere", "finish_sums"),
+        ("", Product(257, 16, 64), "portable", "multiply_tile"),
+        ("", Linear(257, 16, 1024, torch.float16), "portable", "add_splits"),
+    ],
+)
+def test_other_products_on_blackwell(nvfp4, draw, blackwell, monkeypatch, opted_in, case, path, last_launch):
+    """Many rows never take warp-level MMA where tcgen05 is at hand."""
+    monkeypatch.setenv(VARIABLE, opted_in)
+    problem = draw(case)
+    with taking("auto"), nvfp4._runtime.rehearsal.rehearsing() as plans:
+        problem.call(nvfp4)
+    assert (plans[0].launches[-1].path, plans[0].launches[-1].name) == (path, last_launch)
+    assert {path} in problem.allowed_paths("ampere")
 
 
 def test_unknown_choice(nvfp4, draw, monkeypatch):

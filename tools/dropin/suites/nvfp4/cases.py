@@ -35,7 +35,20 @@ class _Weights:
     def _problem(self, function: str, arguments: dict[str, Any]) -> Problem:
         fast = self.depth > 0 and self.gap % 16 == 0
         outputs: dict[str, Tolerance | None] = {"out": _tolerance(self.dtype)}
-        return Problem(function, arguments, outputs, self.dtype, fast=fast, most_scratch_bytes=MOST_SCRATCH_BYTES)
+        on_ampere = [{"ampere" if fast else "portable"}]
+        if (
+            fast and self.rows * (3 if self.dtype == torch.float32 else 1) > 256
+        ):  # a card with tcgen05 may leave these to the portable path
+            on_ampere += [{"portable"}] * (self.depth < 1024 or self.dtype == torch.float16)
+        return Problem(
+            function,
+            arguments,
+            outputs,
+            self.dtype,
+            fast=fast,
+            on_ampere=on_ampere,
+            most_scratch_bytes=MOST_SCRATCH_BYTES,
+        )
 
 
 @dataclass(frozen=True)

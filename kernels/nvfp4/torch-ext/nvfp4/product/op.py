@@ -17,7 +17,7 @@ TENSOR_CORES = "DROPIN_FP4_TENSOR_CORES"
 # With the portable path's decoded weights, this leaves a quarter of 1 GiB for the last chunk's remainder.
 DECODED_ACTIVATION_BYTES = 512 << 20
 
-_PATHS = Paths(__package__, "blackwell", "hopper", "portable")
+_PATHS = Paths(__package__, "blackwell", "hopper", "ampere", "portable")
 # The fast paths choose their tiles and splits by the number of rows.
 _INVARIANT_PATHS = Paths(__package__, "portable")
 
