@@ -233,6 +233,7 @@ def check_binary(binary):
 
 # On later Tritons, attention spills most at a head size that needs padding.
 SPILL_BUDGETS = {"copy_tiles": (0, 0), "attend_tile": (0, 103), "query_gradient": (2, 16), "key_gradients": (14, 27)}
+STACK_BUDGETS: dict[str, tuple[int, int]] = {}
 
 # Top-k is compiled for whether its rows are aligned, which follows from their length.
 SWEPT_VARIANTS = {"select_in_registers": 2}
