@@ -140,7 +140,7 @@ _SCHEDULES = {
 
 latent = partial(Attention, "simple", _RAGGED, **MLA)
 _SMALL_MLA = {"head_size": 288, "value_size": 256}
-# Hopper's tiles have 16, 32 or 64 heads. A lone request has a merge of its own.
+# Hopper's tiles have 16, 32 or 64 heads. A lone request has a merge of its own, and brief calls smaller tiles.
 _LATENT = {
     **{f"mla-h{h}": latent(heads=h) for h in (5, 32, 96)},
     **{f"mla-h{h}-e4m3": latent(heads=h, kv_dtype=E4M3) for h in (16, 20, 128)},
@@ -149,6 +149,7 @@ _LATENT = {
     "mla-h128-short-e4m3": replace(latent(heads=128, kv_dtype=E4M3), lengths=_BATCHES["short"]),
     **{f"mla-h{h}-alone": replace(latent(heads=h), lengths=(20000,)) for h in (16, 96)},
     **{f"mla-h{h}-{scores}": latent(heads=h, scores=scores) for h in (16, 96) for scores in ("sharp", "rising")},
+    "mla-h128-brief-e4m3": replace(latent(heads=128, kv_dtype=E4M3), lengths=(256, 0, 257, 3)),
     "mla-fp16-rising": latent(heads=64, dtype=FP16, scores="rising", index_dtype=torch.int64, out_dtype=FP32),
     "mla-e4m3-huge-queries": latent(kv_dtype=E4M3, query_unit=2.0**60),
     "mla-no-rope-e4m3": latent(heads=64, head_size=512, kv_dtype=E4M3),
@@ -163,6 +164,10 @@ _LATENT = {
 _NARROW = {
     **{f"lean-ragged-d{d}-v{v}": full_lean(head_size=d, value_size=v) for d, v in ((34, 34), (100, 48), (136, 72))},
     "lean-ragged-d72-e4m3": full_lean(head_size=72, kv_dtype=E4M3),
+    # Rows at any address. Only the first pool is whole runs of 16 bytes; the others end with a row that is in use.
+    "lean-ragged-unaligned": full_lean(layout="unaligned", spare_slots=3),
+    "lean-d127": full_lean(lengths=(300, 0, 17), heads=3, kv_heads=1, head_size=127, spare_slots=-1),
+    "lean-d61-v3-e4m3": full_lean(lengths=FEW, head_size=61, value_size=3, kv_dtype=E4M3, spare_slots=-1),
     **{
         f"lean-short-h{h}/{kv}": full_lean(lengths=_BATCHES["short"], heads=h, kv_heads=kv, sinks=FP32)
         for h, kv in ((16, 16), (12, 4), (42, 6))
@@ -203,6 +208,7 @@ _MODEL_CACHES = {
     "dense-llama-32k": Dense(1, 32769, heads=32, kv_heads=8, head_size=64),
     "dense-h16-fp16": Dense(2, 3000, "least", "sliced", heads=32, dtype=FP16, **CAP_AND_SINKS),
     "dense-mha-many": Dense(70, 300, "padded", "by-token", queries=16, heads=4, kv_heads=4, head_size=64),
+    "dense-d127": Dense(3, 1001, "padded", heads=3, kv_heads=1, head_size=127),
     "dense-d192-v128": Dense(2, 1500, "least", head_size=192, value_size=128),
     "dense-fp32": Dense(2, 1500, "least", head_size=64, dtype=FP32),
     **{f"paged-page{size}": Paged(_PAGED, page_size=size) for size in (1, 24, 256)},
@@ -289,29 +295,35 @@ GROWING = {
 }
 
 # The latent kernel spills between segments, and hardly within one.
-SPILL_BUDGETS = {
-    "attend_lean": (16, 34),
-    "attend_latent": (145, 325),
-    "merge_lean": (0, 0),
-    "merge_few": (12, 20),
-    "merge_splits": (0, 0),
-}
+SPILL_BUDGETS = {"attend_latent": (20, 150)}
+STACK_BUDGETS = {"attend_lean": (96, 64)}
 
 
 def compiled_calls(kernel, path):
-    cases = [lean(), lean(kv_dtype=E4M3, **SCORE_OPTIONS), simple(kv_dtype=E4M3, scale_dtype=FP32)]
+    arch = kernel._runtime.device.describe_device(None).arch
+    cases = [lean(), lean(kv_dtype=E4M3, **SCORE_OPTIONS)]
+    if path == "ampere":
+        cases += [lean(lengths=(2,) * 70, head_size=61, dtype=FP16, kv_dtype=E5M2)] * (arch == "sm_86")
+        return [case.build(kernel) for case in cases]
+    cases += [simple(kv_dtype=E4M3, scale_dtype=FP32), Dense(2, 70, "least", queries=2)]
     if path == "hopper":
         cases += [lean(heads=32, head_size=64, dtype=FP16, kv_dtype=E5M2, index_dtype=torch.int64)]
-        cases += [lean(lengths=(2,) * 70, head_size=72), simple(**MLA | {"heads": 128}, kv_dtype=E4M3)]
-        cases += [simple(lengths=(2,) * 20, **MLA | {"heads": 128}), Attention("invariant", FEW, **MLA)]
+        cases += [lean(lengths=(2,) * 70, head_size=72), lean(head_size=127), Attention("invariant", FEW, **MLA)]
+        cases += [simple(lengths=(2,) * 70, **MLA | {"heads": 128}, kv_dtype=dtype) for dtype in (None, E4M3)]
     else:
         cases += [Attention("invariant", FEW, bias_reach=8, **MLA), Merge(2, 2, 4, 128)]
-        cases += [Merge(2, 2, 4, 128, tokens=3)]
-    cases += [Dense(2, 70, "least", queries=2)]
+        cases += [Merge(2, 2, 4, 128, tokens=3), *[simple(**MLA)] * (arch == "sm_86")]
     # These add little to the kernels above, so one target of each vendor stands for the rest.
-    if kernel._runtime.device.describe_device(None).arch in ("sm_90", "gfx942"):
+    if arch in ("sm_90", "gfx942"):
         cases += [Paged(FEW), lean(**GATE_AND_LSE), BlockTable(FEW, kv_dtype=E4M3)]
+        return [*(case.build(kernel) for case in cases), _in_rounds(kernel)]
     return [case.build(kernel) for case in cases]
+
+
+def _in_rounds(kernel):
+    problem = Attention("invariant", (2,) * 200, heads=16, kv_heads=1).build(kernel)
+    problem.arguments["kv_indices"] = torch.empty(1 << 25, dtype=torch.int32)
+    return problem
 
 
 def swept_calls(kernel):

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from dropin.parity import bits
 from dropin.paths import taking, watching_launches
-from dropin.problem import judge
+from dropin.problem import judge, poisoned_allocations
 from dropin.suites.lean_attention.block_tables import BlockTable
 from dropin.suites.lean_attention.cases import Attention
 
@@ -131,6 +131,21 @@ def test_decode_attention_defaults(lean, draw):
     assert torch.equal(out, problem.call(lean, sm_scale=128**-0.5)[0])
 
 
+@pytest.mark.parametrize("pair", cases.FP8_PAIRS.values(), ids=cases.FP8_PAIRS)
+@pytest.mark.gpu
+def test_every_fp8_code_is_widened_exactly(lean, draw, device, path, pair):
+    """A request's only token is its output. Each code takes every place in a word, and a NaN spoils no neighbour."""
+    problem = draw(cases.lean(lengths=(1,) * 4, **pair))
+    given = problem.arguments
+    codes = torch.stack([torch.arange(256, device=device).roll(n) for n in range(4)]).byte().view(4, 2, 128)
+    bits(given["v_buffer"])[given["kv_indices"][given["kv_indptr"][:4]]] = bits(codes.view(pair["kv_dtype"]))
+    with taking(path):
+        [out] = problem.call(lean, v_scale=1.0)
+    values = codes.view(pair["kv_dtype"]).to(out.dtype).repeat_interleave(4, 1)
+    finite = values.isfinite()
+    assert torch.equal(out.isfinite(), finite) and torch.equal(out[finite], values[finite])
+
+
 @pytest.mark.parametrize("route", ["split", "invariant"])
 @pytest.mark.parametrize(
     "model",
@@ -155,16 +170,24 @@ def test_bits_do_not_depend_on_the_neighbours(lean, draw, device, route, model):
         assert torch.equal(bits(batched[2:3]), bits(single))
 
 
+@pytest.mark.parametrize(
+    "model",
+    [{"heads": 2, "kv_heads": 1, "head_size": 64}, pytest.param(cases.MLA | {"heads": 40}, marks=pytest.mark.gpu)],
+    ids=["gqa", "mla"],
+)
 @pytest.mark.slow
-def test_rounds_of_requests_change_no_bit(lean, draw, path, fresh_plans, monkeypatch):
-    """Batch invariance takes them when its scratch would be too large."""
-    problem = draw(Attention("invariant", (600, 0, 30), heads=2, kv_heads=1, head_size=64))
+def test_rounds_of_requests_change_no_bit(lean, draw, device, path, fresh_plans, monkeypatch, model):
+    """Batch invariance takes them when its scratch would be too large. Spare indices add rounds that stay empty."""
+    lengths = (600, 0, 30, 5, 130) * (200 if device == "cuda" else 1) + (40_000,) * (device == "cuda")
+    problem = draw(Attention("invariant", lengths, **model))
+    indices = torch.nn.functional.pad(problem.arguments["kv_indices"], (0, 12 * sum(lengths)))
     with taking(path):
         together = problem.call(lean)
         monkeypatch.setattr(lean.decode.rounds, "_MOST_CHUNK_BYTES", 1)
         lean._runtime.operation.forget_plans()
-        assert algorithms_run(lean, problem) == ["invariant"] * 3
-        assert all(map(torch.equal, together, problem.call(lean)))
+        assert len(algorithms_run(lean, problem, kv_indices=indices)) > 2
+        with poisoned_allocations():
+            assert all(map(torch.equal, together, problem.call(lean, kv_indices=indices)))
 
 
 @pytest.mark.parametrize("route", ["lean", "split", "simple"])

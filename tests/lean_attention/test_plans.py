@@ -71,11 +71,12 @@ def test_a_merges_plan_is_right_for_more_states(lean, draw, fresh_plans):
         (small("simple", value_size=256), "128 and 256 channels"),
         (small("lean", bias_reach=3), "score_mod"),
         (small("lean", kv_dtype=cases.E4M3FNUZ), "float8_e4m3fnuz"),
-        (small("lean", layout="unaligned"), "multiples of 4 bytes"),
+        (small("lean", kv_heads=2, layout="unaligned"), None),
+        (small("lean", has_mla=True, **cases.MLA | {"layout": "unaligned"}), "multiples of 16 bytes"),
     ],
 )
 def test_explain_says_why_hopper_declines(lean, draw, monkeypatch, case, reason):
-    monkeypatch.setattr(lean._runtime.paths, "unavailable", lambda *_: None)
+    monkeypatch.setattr(lean._runtime.paths, "unavailable", lambda path, _: None if path == "hopper" else "not here")
     [choice] = lean.explain(draw(case).call, lean)
     assert (choice.operation, choice.path) == ("decode", "portable" if reason else "hopper")
     assert reason is None or reason in choice.declined["hopper"]

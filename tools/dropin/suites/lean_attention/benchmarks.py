@@ -66,11 +66,10 @@ def decode(
     else:
         peers = [*map(_sglang, _SPLITS), Peer("FlashInfer", "flashinfer", _bind_flashinfer)]
         buffers |= lean_buffers(kernel._lean_decode_launch_params(kv_heads, heads // kv_heads)[0], _HEAD_SIZE)
-    problem = forward_problem(
-        "decode_attention_fwd", fast=not splits, q=q, k_buffer=k, v_buffer=v, o=torch.empty_like(q),
-        kv_indptr=torch.tensor([0, *lengths]).cumsum(0).int(), kv_indices=torch.randperm(tokens).int(),
-        sm_scale=_HEAD_SIZE**-0.5, k_scale=1.0, v_scale=1.0, **buffers,
-    )  # fmt: skip
+    arguments = {"q": q, "k_buffer": k, "v_buffer": v, "o": torch.empty_like(q), **buffers}
+    arguments |= {"kv_indptr": torch.tensor([0, *lengths]).cumsum(0).int(), "kv_indices": torch.randperm(tokens).int()}
+    arguments |= {"sm_scale": _HEAD_SIZE**-0.5, "k_scale": 1.0, "v_scale": 1.0}
+    problem = forward_problem("decode_attention_fwd", arguments, is_split=bool(splits))
     workload = Workload(problem, flops=4 * tokens * heads * _HEAD_SIZE, bytes=k.nbytes + v.nbytes, peers=peers)
     # SGLang rounds the queries and the softmax weights to FP8, which moves its result by several percent.
     return replace(workload, most_distance=0.1) if k.element_size() == 1 else workload

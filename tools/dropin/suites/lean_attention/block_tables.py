@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 from ...parity import Tolerance
 from ...problem import Problem
-from .cases import LSE_TOLERANCE, output_tolerance, suits_hopper
+from .cases import LSE_TOLERANCE, expected_paths, output_tolerance
 from .inputs import fill_slots, make_pools, nans
 
 
@@ -56,7 +56,7 @@ class BlockTable:
         v_scale = k_scale if is_mla else fill_slots(v, used)
         if self.layout != "flat":
             k, v = (x.unflatten(0, (pages, step))[:, :size] for x in (k, v))
-        arguments = {
+        arguments: dict[str, Any] = {
             "q": torch.randn(batch, self.heads, self.head_size).to(self.dtype),
             "k_buffer": k,
             "v_buffer": v,
@@ -76,5 +76,5 @@ class BlockTable:
             "sliding_window": self.window,
         }
         outputs: dict[str, Tolerance | None] = {"o": output_tolerance(self.dtype), "lse": LSE_TOLERANCE}
-        fast = suits_hopper((self.head_size, value_size), self.dtype, self.kv_dtype, is_mla)
-        return Problem("decode_attention_fwd_paged", arguments, outputs, self.dtype, fast=fast, in_place=True)
+        paths = expected_paths(arguments["q"], k, v, from_keys=is_mla)
+        return Problem("decode_attention_fwd_paged", arguments, outputs, self.dtype, in_place=True, **paths)

@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
 from ...parity import Tolerance
 from ...problem import Problem
@@ -25,21 +26,25 @@ def output_tolerance(dtype: torch.dtype) -> Tolerance:
     return Tolerance(dtype, absolute=math.inf, relative=0.0, cosine=1e-5)
 
 
-def suits_hopper(
-    sizes: tuple[int, int], dtype: torch.dtype, kv_dtype: torch.dtype | None = None, from_keys: bool = False
-) -> bool:
-    """Whether it has a kernel for contiguous keys and values of these channels."""
-    is_latent = from_keys and sizes[1] in (256, 512) and sizes[0] - sizes[1] in (0, 32, 64)
-    is_narrow = all(size <= 128 and size * (kv_dtype or dtype).itemsize % 4 == 0 for size in sizes)
-    return dtype != torch.float32 and (is_latent or is_narrow)
+def expected_paths(
+    q: Tensor, k: Tensor, v: Tensor, from_keys: bool = False, is_split: bool = False, is_portable: bool = False
+) -> dict[str, Any]:
+    """A `Problem`'s `fast` and `on_ampere`. `is_portable` stands for any option that only that path has."""
+    in_gluon = not is_portable and q.dtype != torch.float32 and k.dtype != torch.float8_e4m3fnuz
+    is_latent = from_keys and v.shape[-1] in (256, 512) and k.shape[-1] - v.shape[-1] in (0, 32, 64)
+    is_latent &= k.stride(-2) * k.element_size() % 16 == 0
+    streams = in_gluon and not is_split and max(k.shape[-1], v.shape[-1]) <= 128
+    return {"fast": streams or (in_gluon and is_latent), "on_ampere": [{"ampere" if streams else "portable"}]}
 
 
-def forward_problem(function: str, fast: bool | None, **arguments: Any) -> Problem:
-    """A call of one of SGLang's entry points."""
+def forward_problem(function: str, arguments: dict[str, Any], **route: bool) -> Problem:
+    """A call of one of SGLang's entry points. `route` is for `expected_paths`."""
+    q, k, v = (arguments[name] for name in ("q", "k_buffer", "v_buffer"))
     outputs: dict[str, Tolerance | None] = {"o": output_tolerance(arguments["o"].dtype)}
     if "lse_out" in arguments:
         outputs["lse_out"] = LSE_TOLERANCE
-    return Problem(function, arguments, outputs, arguments["q"].dtype, fast=fast, scratch=_SCRATCH, in_place=True)
+    paths = expected_paths(q, k, v, **route)
+    return Problem(function, arguments, outputs, q.dtype, scratch=_SCRATCH, in_place=True, **paths)
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,7 @@ class Attention:
         return len(self.lengths), self.heads, self.value_size or self.head_size
 
     @property
-    def _takes_fast_path(self) -> bool:
+    def _route(self) -> dict[str, bool]:
         is_split = self.route not in ("lean", "simple", "invariant")
         if self.route in ("simple", "invariant"):
             from_keys = self.layout == "mla" and (self._out_shape[2] < self.head_size or self.head_size == 512)
@@ -95,10 +100,7 @@ class Attention:
             from_keys = (
                 self.has_mla and self.route != "normal" and (self.route != "split" or self.heads > self.kv_heads)
             )
-        sizes = self.head_size, self._out_shape[2]
-        if self.kv_dtype == torch.float8_e4m3fnuz or self.bias_reach or self.layout == "unaligned":
-            return False
-        return suits_hopper(sizes, self.dtype, self.kv_dtype, from_keys) and (not is_split or max(sizes) > 128)
+        return {"from_keys": from_keys, "is_split": is_split, "is_portable": self.bias_reach > 0}
 
     def _inputs(self) -> dict[str, Any]:
         batch, heads, value_size = self._out_shape
@@ -148,7 +150,8 @@ class Attention:
             "out": output_tolerance(self.out_dtype or self.dtype),
             "lse": LSE_TOLERANCE,
         }
-        return Problem("decode_attention", arguments, outputs, self.dtype, fast=self._takes_fast_path)
+        paths = expected_paths(arguments["q"], arguments["k_cache"], arguments["v_cache"], **self._route)
+        return Problem("decode_attention", arguments, outputs, self.dtype, **paths)
 
     def _writing_problem(self, kernel: ModuleType, arguments: dict[str, Any]) -> Problem:
         arguments |= {"k_buffer": arguments.pop("k_cache"), "v_buffer": arguments.pop("v_cache")}
@@ -173,7 +176,7 @@ class Attention:
         elif self.route != "split":
             function += f"_{self.route}"
             arguments["sm_scale_withk"] = arguments.pop("sm_scale") * arguments.pop("k_scale")
-        return forward_problem(function, self._takes_fast_path, **arguments)
+        return forward_problem(function, arguments, **self._route)
 
 
 @dataclass(frozen=True)

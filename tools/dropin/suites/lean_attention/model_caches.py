@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...parity import Tolerance
 from ...problem import Problem
-from .cases import LSE_TOLERANCE, output_tolerance, suits_hopper
+from .cases import LSE_TOLERANCE, expected_paths, output_tolerance
 from .inputs import nans
 
 
@@ -61,7 +61,7 @@ class Dense(_Heads):
             arguments | {"mask": self._mask()} | scoring,
             {"out": output_tolerance(self.dtype)},
             self.dtype,
-            fast=suits_hopper(self.sizes, self.dtype) and self.mask != "by-head" and self.tokens > 0,
+            **expected_paths(q, k_cache, v_cache, is_portable=self.mask == "by-head" or not self.tokens),
         )
 
     def _cache(self, size: int) -> Tensor:
@@ -125,6 +125,6 @@ class Paged(_Heads):
             arguments,
             outputs,
             self.dtype,
-            fast=suits_hopper(self.sizes, self.dtype),
             updated=updated,
+            **expected_paths(arguments["q"], arguments["k_cache"], arguments["v_cache"]),
         )

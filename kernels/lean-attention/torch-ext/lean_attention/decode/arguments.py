@@ -1,6 +1,7 @@
 """A call as the kernels receive it."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -53,10 +54,13 @@ def channels_for(dim: int) -> int:
     return next_power_of_2(max(dim, 16))
 
 
-def alignment_of(call: Call) -> int:
-    """The most bytes, up to 16, on a multiple of which every row of queries, keys and values starts."""
-    given = call.operands
-    tensors = (given.q, given.k) if call.values_from_keys else (given.q, given.k, given.v)
+def caches_of(call: Call) -> tuple[Operand, ...]:
+    return (call.operands.k,) if call.values_from_keys else (call.operands.k, call.operands.v)
+
+
+def alignment_of(call: Call, tensors: Sequence[Operand] = ()) -> int:
+    """The most bytes, up to 16, on a multiple of which every row starts: by default, of queries, keys and values."""
+    tensors = tensors or (call.operands.q, *caches_of(call))
     between = call.dense[1:3] if call.dense else ()
     alignment = 16
     for x in tensors:

@@ -8,7 +8,7 @@ import triton.language as tl
 from .._runtime import address
 from .arguments import Outputs, Partials
 from .results import store_output, write_rows
-from .schedule import Work, chunk_tokens, heads_of, length_of, row_of_chunks
+from .schedule import Work, chunk_tokens, heads_of, length_of, read_bounds, row_of_chunks
 from .scores import LOG2E, finite_shift
 
 
@@ -88,21 +88,26 @@ def merge_followers(
 
 @triton.jit
 def merge_record(
-    outputs: Outputs, partials: Partials, group: tl.tensor, lanes: Lanes, TILE_HEADS: tl.constexpr, DIM: tl.constexpr
+    outputs: Outputs,
+    partials: Partials,
+    owner: tl.tensor,
+    group: tl.tensor,
+    lanes: Lanes,
+    TILE_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
 ) -> None:
-    """Finish the tile that the program of Lean with this one's number left unfinished, if any."""
-    record = partials.records + tl.program_id(0) * TILE_HEADS
+    """Finish the tile that a program of Lean left unfinished, if any."""
+    record = partials.records + owner * TILE_HEADS
     followers, request, tile = tl.load(record), tl.load(record + 1), tl.load(record + 2)
     if followers > 0:
         _, first_head, heads = heads_of(tile, group, TILE_HEADS)
-        owner = tl.program_id(0)
         merge_followers(
             outputs, partials, request, (first_head, heads), owner, followers, lanes, TILE_HEADS, DIM, False
         )
 
 
 @triton.jit
-def merge_chunks(
+def _merge_request(
     outputs: Outputs,
     indptr: tl.tensor,
     work: Work,
@@ -122,3 +127,30 @@ def merge_chunks(
     if work.counts is not None or count > 1:  # see `store_segment`
         out, log = _merge(Parts(outs, logs, outs, logs, count), outputs.split_stride, lanes, DIM)
         store_output(outputs, request, head, lanes.row < heads, lanes.channel, out, log, DIM, write_rows)
+
+
+@triton.jit
+def merge_chunks(
+    outputs: Outputs,
+    indptr: tl.tensor,
+    work: Work,
+    turn: tl.tuple,
+    heads: tl.tensor,
+    lanes: Lanes,
+    DIM: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    """`turn` is this program's place among the requests that the grid has room for, and their number."""
+    if work.bounds is None:
+        _merge_request(outputs, indptr, work, turn[0], heads, lanes, DIM, OVERLAPS)
+    else:
+        start, stop = read_bounds(work)
+        work = Work(start, stop, *work[2:])
+        if OVERLAPS:
+            tl.extra.cuda.gdc_wait()
+            tl.extra.cuda.gdc_launch_dependents()
+        request = work.start + turn[0]
+        while request < work.stop:
+            if length_of(indptr, request) > work.whole_tokens:  # much quicker than counting its chunks
+                _merge_request(outputs, indptr, work, request, heads, lanes, DIM, False)
+            request += turn[1]

@@ -13,7 +13,7 @@ from .gates import _LEAN_BLOCK_M
 from .operands import OPERANDS_SCHEMA, Operands, check_operands
 from .scales import on_device
 
-_PATHS = Paths(__package__, "hopper", "portable")
+_PATHS = Paths(__package__, "hopper", "ampere", "portable")
 
 
 def _pinned(call: Any) -> Any:

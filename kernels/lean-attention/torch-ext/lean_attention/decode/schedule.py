@@ -6,7 +6,8 @@ request. Each program takes an equal share of consecutive cells, which may cover
 
 Under Lean, a segment ends with its request or with the share. The program with a request's anchor owns it. If
 that program cannot finish it, it leaves its part in split 0 of the caller's scratch and records how many programs
-follow; each of those leaves its part in its own row of Lean's scratch.
+follow; each of those leaves its part in its own row of Lean's scratch. Where a part costs much, the owner
+of a short request takes all of it.
 
 Under split-K, a segment is a chunk, whose bounds depend on its request alone. It goes to the program whose share
 holds its middle.
@@ -23,7 +24,7 @@ TILE_HEADS = tl.constexpr(16)  # in a row of the scratch that SGLang allocates
 _INVERSE_BITS = tl.constexpr(30)
 CHUNK_UNIT = tl.constexpr(32)
 INVARIANT_CHUNK = tl.constexpr(512)  # under batch invariance, unless the request is short or very long
-_LEAST_INVARIANT_CHUNK = tl.constexpr(128)
+LEAST_INVARIANT_CHUNK = tl.constexpr(128)
 
 
 class Tiling(NamedTuple):
@@ -31,6 +32,7 @@ class Tiling(NamedTuple):
     kv_heads: int = 1  # with several, the kernels take them for one KV head with all of their query heads
     request_cells: int = 64  # the anchor and the padding
     least_share: int = 128  # a smaller part of Lean's costs more to merge than it saves
+    whole_tokens: int | None = None  # Lean cuts no request that has at most so many
 
 
 def divide_programs(programs: int, tiles: int, batch: int) -> tuple[int, int]:
@@ -62,10 +64,12 @@ class Work(NamedTuple):
     inverse: Any = 0  # see `inverse_of`
     request_cells: Any = 0
     least_share: Any = 0
+    whole_tokens: Any = None  # a request of at most so many is in one piece
     are_few: Any = 0  # whether Lean's merge visits every request, rather than every program
     chunks: Any = None  # the most for one request; None under Lean
     counts: Any = None  # the caller's chunks for each request; None under batch invariance, where the length decides
     short_chunks: Any = None  # under batch invariance, how many a request may have before they reach the usual size
+    bounds: Any = None  # if a call goes in rounds, where this one's `start` and `stop` lie
 
 
 class Schedule(NamedTuple):
@@ -91,7 +95,7 @@ class Segment(NamedTuple):
 def chunk_tokens(work: Work, request: tl.tensor, length: tl.tensor) -> tl.tensor:
     """Clamping the count to the scratch means that no token is dropped."""
     if work.counts is None:
-        if_short = tl.minimum(tl.maximum(tl.cdiv(length, work.short_chunks), _LEAST_INVARIANT_CHUNK), INVARIANT_CHUNK)
+        if_short = tl.minimum(tl.maximum(tl.cdiv(length, work.short_chunks), LEAST_INVARIANT_CHUNK), INVARIANT_CHUNK)
         return tl.cdiv(tl.maximum(tl.cdiv(length, work.chunks), if_short), CHUNK_UNIT) * CHUNK_UNIT
     else:
         count = tl.minimum(tl.maximum(tl.load(work.counts + request), 1), work.chunks)
@@ -109,6 +113,12 @@ def row_of_chunks(indptr: tl.tensor, work: Work, request: tl.tensor) -> tl.tenso
         return tl.minimum(tokens // INVARIANT_CHUNK + earlier * work.short_chunks, earlier * work.chunks)
     else:
         return request
+
+
+@triton.jit
+def read_bounds(work: Work) -> tuple[Any, Any]:
+    """A round's `start` and `stop`, which may be equal."""
+    return tl.load(work.bounds), tl.load(work.bounds + 1)
 
 
 @triton.jit
@@ -138,6 +148,8 @@ def _segment(schedule: Schedule, tile: tl.tensor, request: tl.tensor, anchor: tl
     if schedule.work.chunks is None:
         first = tl.maximum(-anchor - 1, 0).to(tl.int32)
         last = tl.minimum(schedule.share - anchor - 1, length).to(tl.int32)
+        if schedule.work.whole_tokens is not None:
+            last = tl.where(length <= schedule.work.whole_tokens, length, last)
         row, split = request * 0, request * 0
     else:
         size = chunk_tokens(schedule.work, request, length)
@@ -205,8 +217,11 @@ def first_segment(schedule: Schedule, lanes: tl.tensor) -> Segment:
         request += tl.sum(passed, 0)
     anchor = anchor_of(indptr, work, request) - cell
     segment = _segment(schedule, tile, request, anchor)
+    reach = segment.length
+    if work.whole_tokens is not None:
+        reach = tl.where(reach <= work.whole_tokens, 0, reach)
     # This program may start after all of that request's work.
-    if (segment.anchor + segment.length if work.chunks is None else _middle(segment)) < 0:
+    if (segment.anchor + reach if work.chunks is None else _middle(segment)) < 0:
         segment = _next_request(schedule, segment)
     return segment
 

@@ -1,1 +1,1 @@
-"""The Gluon path for Hopper: keys and values streamed through registers, or MLA's through shared memory."""
+"""The Gluon path for Hopper: the streaming kernel, and one of its own for MLA."""

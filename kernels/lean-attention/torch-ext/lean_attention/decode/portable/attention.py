@@ -7,6 +7,7 @@ import triton.language as tl
 
 from ..._runtime import Strided, address
 from ..arguments import Inputs
+from ..fp8 import by_bits
 from ..schedule import TILE_HEADS, heads_of
 from ..scores import LOG2E, apply_mask, finite_shift, heat_of, read_factor, read_mask, scores_of
 
@@ -22,6 +23,7 @@ class Form(NamedTuple):
     tokens: int  # in one step
     kv_format: str
     converts_fp8: bool  # whether the GPU has an instruction that widens e4m3
+    packs_fp8: bool  # if not, whether it runs `by_bits`
     lead_is_value: bool
     has_cap: bool
     alignment: int  # of rows, in bytes. Triton sees only whether a stride is a multiple of 16 elements
@@ -55,7 +57,13 @@ def _read(
 
 @triton.jit
 def _as_query_type(x: tl.tensor, q: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    return x if FORM.kv_format == "" else _widen(x, FORM).to(q.dtype)
+    if FORM.kv_format == "e4m3" and FORM.packs_fp8:
+        TO_BFLOAT16: tl.constexpr = q.dtype == tl.bfloat16
+        PTX: tl.constexpr = by_bits("e4m3", TO_BFLOAT16, True)
+        x = tl.inline_asm_elementwise(PTX, "=r,=r,r", [x], tl.bfloat16 if TO_BFLOAT16 else tl.float16, True, 4)
+    elif FORM.kv_format != "":
+        x = _widen(x, FORM)
+    return x.to(q.dtype)
 
 
 @triton.jit

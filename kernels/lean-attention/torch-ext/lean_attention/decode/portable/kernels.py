@@ -17,6 +17,7 @@ from ..schedule import (
     heads_of,
     is_live,
     next_segment,
+    read_bounds,
 )
 from .attention import attend
 
@@ -62,6 +63,11 @@ def attend_lean(
 ) -> None:
     if OVERLAPS:
         tl.extra.cuda.gdc_launch_dependents()
+    if work.bounds is not None:
+        start, stop = read_bounds(work)
+        work = Work(start, stop, *work[2:])
+        if start == stop:
+            return
     forget_record(partials, work)
     span, share = divide_cells(inputs.indptr, work)
     schedule = Schedule(inputs.indptr, work, span, share)
@@ -95,7 +101,8 @@ def merge_lean(
 ) -> None:
     if OVERLAPS:
         tl.extra.cuda.gdc_wait()
-    merge_record(outputs, partials, group, _lanes(tl.program_id(1), CHANNELS, PARTS), TILE_HEADS, VALUE_DIM)
+    lanes = _lanes(tl.program_id(1), CHANNELS, PARTS)
+    merge_record(outputs, partials, tl.program_id(0), group, lanes, TILE_HEADS, VALUE_DIM)
 
 
 @triton.jit(do_not_specialize=["work", "heads"], do_not_specialize_on_alignment=["indptr"])
@@ -109,5 +116,6 @@ def merge_splits(
     PARTS: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    request, lanes = work.start + tl.program_id(0) // heads, _lanes(tl.program_id(0) % heads, CHANNELS, PARTS)
-    merge_chunks(outputs, indptr, work, request, heads, lanes, VALUE_DIM, OVERLAPS)
+    turn = tl.program_id(0) // heads, tl.num_programs(0) // heads
+    lanes = _lanes(tl.program_id(0) % heads, CHANNELS, PARTS)
+    merge_chunks(outputs, indptr, work, turn, heads, lanes, VALUE_DIM, OVERLAPS)

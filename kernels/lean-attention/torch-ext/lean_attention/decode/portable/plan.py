@@ -6,7 +6,7 @@ from ..._runtime import Options, Plan, Strided
 from .. import score_mod_registry
 from ..arguments import channels_for, count_tiles, inputs_of, outputs_of
 from ..call import Call, SplitK
-from ..rounds import Round, divide, with_counts
+from ..rounds import Round, divide, merged_at_once, with_counts
 from ..schedule import TILE_HEADS, Tiling, Work
 from .kernels import attend_lean, attend_split, merge_lean, merge_splits
 from .tiles import lean_tiles, split_tiles
@@ -37,15 +37,17 @@ def _add_merge(plan: Plan, call: Call, merged: Round, programs: int) -> None:
     channels, (inputs, outputs, partials, work) = channels_for(value_dim), merged
     common = {"outputs": outputs, "VALUE_DIM": value_dim, "CHANNELS": channels, "OVERLAPS": overlaps}
     if partials:
-        grid, options = (programs, min(call.group, _TILING.heads)), Options(warps=4, overlaps=overlaps)
+        options = Options(warps=4, overlaps=overlaps)
         parts = min(8192 // channels, 64)
+        grid: tuple[int, ...] = programs, min(call.group, _TILING.heads)
         plan.launch(merge_lean, grid, options, **common, partials=partials, group=call.group, PARTS=parts)
     else:
         # Batch invariance may give a request hundreds of chunks.
         warps = max(channels // 128, 1) if work.counts is None else 1
         parts = max(min(2048 * warps // channels, 16), 4)
         common |= {"indptr": inputs.indptr, "work": work, "heads": heads, "PARTS": parts}
-        plan.launch(merge_splits, ((work.stop - work.start) * heads,), Options(warps, overlaps=overlaps), **common)
+        grid = (merged_at_once(work, heads, plan.device) * heads,)
+        plan.launch(merge_splits, grid, Options(warps, overlaps=overlaps), **common)
 
 
 def _score_mod_arguments(call: Call) -> dict[str, Any]:

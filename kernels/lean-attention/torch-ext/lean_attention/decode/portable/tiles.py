@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ..._runtime import Device, Options, next_power_of_2
 from ..arguments import alignment_of, channels_for
 from ..call import Call
+from ..schedule import TILE_HEADS
 from .attention import Form
 
 
@@ -33,6 +34,7 @@ def _fit(call: Call, device: Device, step_bytes: int, warps: int, stages: int) -
         tokens=tokens,
         kv_format=call.operands.kv_format,
         converts_fp8=device.capability >= 89,
+        packs_fp8=80 <= device.capability < 89,
         lead_is_value=lead_is_value,
         has_cap=call.operands.logit_cap > 0,
         alignment=alignment_of(call),
@@ -46,7 +48,19 @@ def lean_tiles(call: Call, device: Device) -> Tiles:
     """A persistent program has a multiprocessor to itself, so it takes large steps."""
     warps = 8 if device.backend == "cuda" else 4
     # A dense cache has no slots to load first, so three stages hold the same two steps.
-    return _fit(call, device, device.shared_memory // 3, warps, stages=5 if call.dense is None else 3)
+    form, options = _fit(call, device, device.shared_memory // 3, warps, stages=5 if call.dense is None else 3)
+    if form.tokens == 16 and _has_room_for_32(call, form, device):  # in 99 KiB, MLA then takes a third less time
+        form = form._replace(tokens=32)
+    return Tiles(form, options)
+
+
+def _has_room_for_32(call: Call, form: Form, device: Device) -> bool:
+    """For two such steps, the queries and the weights. A mask or a `score_mod` would load more beside them."""
+    has_more = call.operands.score_mod_key or (call.dense is not None and call.dense.mask is not None)
+    if device.backend != "cuda" or call.operands.q.element_size() > 2 or has_more:
+        return False
+    keys, values = form.lead_channels + form.rest_channels, 0 if form.lead_is_value else form.value_channels
+    return 2 * (2 * 32 * (keys + values) + TILE_HEADS.value * keys) + 4096 <= device.shared_memory
 
 
 def split_tiles(call: Call, device: Device) -> Tiles:

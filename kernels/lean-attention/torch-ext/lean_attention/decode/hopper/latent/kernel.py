@@ -7,9 +7,9 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from ...._runtime.ring import receive
 from ...arguments import Inputs, Outputs, Partials
+from ...nvidia.start import await_inputs, begin
 from ...results import store_segment
-from ...schedule import Schedule, Segment, Work, is_live, next_segment
-from ..start import begin
+from ...schedule import Schedule, Segment, Work, is_live, next_segment, read_bounds
 from .loader import load
 from .products import add_product, any_exceeds, by_head, count_along, declare_vote, in_runs, new_sums
 from .protocol import (
@@ -68,7 +68,8 @@ def _accumulate(
         out, end, stage = new_sums(FORM.lead, FORM), item + count_blocks(segment), 0
         while item < end:
             stage = receive(handover.ring, item)
-            out = _add_block(out, keys, handover, stage, FORM)
+            if segment.last > segment.first:  # a request without tokens has read slot 0, which may hold anything
+                out = _add_block(out, keys, handover, stage, FORM)
             if item + 1 < end:
                 signal_free(keys, item)
             item += 1
@@ -76,8 +77,7 @@ def _accumulate(
         total = note_of(handover, stage, TOTAL).load(gl.SliceLayout(1, result.type.layout))[:, None]
         log = note_of(handover, stage, LOG).load(gl.SliceLayout(1, result.type.layout))[:, None]
         signal_free(keys, item - 1)
-        # A request without tokens has read slot 0, which may hold anything.
-        result = gl.where(total == 0.0, 0.0, result * (1.0 / total))
+        result *= gl.where(total == 0.0, 0.0, 1.0 / total)
         row, channel = count_along(result, 0), count_along(result, 1)
         store_segment(outputs, partials, schedule, segment, group, row, channel, result, log, FORM.lead, _write_in_runs)
         segment = next_segment(schedule, segment)
@@ -87,6 +87,12 @@ def _accumulate(
 def attend_latent(inputs: Inputs, outputs: Outputs, partials: Partials, work: Work, FORM: constexpr) -> None:
     DTYPE: constexpr = inputs.q.data.dtype.element_ty if FORM.kv_format == "" else gl.float16
     declare_vote()
+    await_inputs()
+    if work.bounds is not None:
+        start, stop = read_bounds(work)
+        work = Work(start, stop, *work[2:])
+        if start == stop:
+            return
     span, share, segment = begin(inputs.indptr, partials, work)
     schedule = Schedule(inputs.indptr, work, span, share)
     queries, keys = new_stages(DTYPE, 1, FORM.heads, FORM.lead), new_stages(DTYPE, 2, TOKENS, FORM.lead)

@@ -9,8 +9,8 @@ from ...._runtime import address
 from ...._runtime.gluon import start_load
 from ...._runtime.ptx import run
 from ...arguments import Inputs
+from ...nvidia.operands import unpack
 from ...schedule import Schedule, Segment, heads_of, is_live, next_segment
-from ..operands import unpack
 from .protocol import ROLE_WARPS, TOKENS, Stages, await_free, brings_queries, count_blocks, rest_of, signal_filled
 
 # Eight lanes copy 128 bytes of a row. Four load 64 bytes of FP8, as words, which become 128.
@@ -68,11 +68,25 @@ def _copy_segment(
 
 @gluon.jit
 def _prefetch(rows: tensor, FORM: constexpr) -> None:
-    """Into L2, since registers hold only one block of FP8. A thread takes every second line of a token."""
-    BYTES: constexpr = FORM.lead + FORM.rest
+    """Into L2, since registers hold only one block of FP8. A thread takes every second line of a row."""
+    BYTES: constexpr = (FORM.lead + FORM.rest) * rows.dtype.element_ty.primitive_bitwidth // 8
     start = 128 * gl.arange(0, 2, gl.SliceLayout(0, _LINES))[None, :]
     for offset in gl.static_range(0, BYTES, 256):
-        run("prefetch.global.L2 [$1];", "=r,l", (rows + gl.minimum(start + offset, BYTES - 1),))
+        run(
+            "prefetch.global.L2 [$1];",
+            "=r,l",
+            (rows.to(gl.pointer_type(gl.uint8)) + gl.minimum(start + offset, BYTES - 1),),
+        )
+
+
+@gluon.jit
+def _prefetch_queries(inputs: Inputs, schedule: Schedule, segment: Segment, FORM: constexpr) -> None:
+    """The next request's. Programs tend to end requests together, and then all store results and load queries."""
+    request, anchor = segment.request + 1, segment.anchor + segment.length + schedule.work.request_cells
+    if (segment.last == segment.length) & (request < schedule.work.stop) & (anchor < schedule.share):
+        _, first_head, heads = heads_of(segment.tile, inputs.group, FORM.heads)
+        head = first_head + gl.minimum(gl.arange(0, TOKENS, gl.SliceLayout(1, _LINES)), heads - 1)
+        _prefetch(address(inputs.q, (request, head[:, None])), FORM)
 
 
 @gluon.jit
@@ -107,7 +121,14 @@ def _widen_block(keys: Stages, item: tensor, pieces: gl.tuple, next_rows: tensor
 
 @gluon.jit
 def _widen_segment(
-    queries: Stages, keys: Stages, requests: tensor, item: tensor, inputs: Inputs, segment: Segment, FORM: constexpr
+    queries: Stages,
+    keys: Stages,
+    requests: tensor,
+    item: tensor,
+    inputs: Inputs,
+    schedule: Schedule,
+    segment: Segment,
+    FORM: constexpr,
 ) -> None:
     CHANNELS: constexpr = FORM.lead + FORM.rest
     kv_head = heads_of(segment.tile, inputs.group, FORM.heads)[0]
@@ -123,6 +144,8 @@ def _widen_segment(
         _prefetch(address(inputs.k, (later[:, None], kv_head)), FORM)
         pieces = _widen_block(keys, item + block, pieces, address(inputs.k, (slots[:, None], kv_head)), FORM)
         slots, later = _read_slots(inputs, segment, block + 2, _WORDS), _read_slots(inputs, segment, block + 3, _LINES)
+        if block == count_blocks(segment) - 2:
+            _prefetch_queries(inputs, schedule, segment, FORM)
 
 
 @gluon.jit
@@ -132,7 +155,7 @@ def load(queries: Stages, keys: Stages, inputs: Inputs, schedule: Schedule, segm
         if FORM.kv_format == "":
             _copy_segment(queries, keys, requests, item, inputs, segment, FORM)
         else:
-            _widen_segment(queries, keys, requests, item, inputs, segment, FORM)
+            _widen_segment(queries, keys, requests, item, inputs, schedule, segment, FORM)
         requests += brings_queries(segment, item).to(gl.int32)
         item += count_blocks(segment)
         segment = next_segment(schedule, segment)

@@ -9,9 +9,9 @@ from ...._runtime.gluon import sync_warps
 from ...._runtime.ptx import opaque
 from ...._runtime.ring import receive
 from ...arguments import Inputs
+from ...nvidia.operands import float16_factors, scale_to_float16, unpack
 from ...schedule import Schedule, Segment, is_live, next_segment
 from ...scores import LOG2E, finite_shift, heat_of, read_factor, scores_of
-from ..operands import float16_factors, scale_to_float16, unpack
 from .products import add_product, any_exceeds, by_head, count_along, new_sums
 from .protocol import (
     DECAY,
@@ -62,7 +62,8 @@ def _to_float16(queries: Stages, factors: shared_memory_descriptor, FORM: conste
     for first in gl.static_range(0, HEADS, 16):
         parts = (queries.lead.index(0).slice(first, 16, 0),)
         words = (_pairs(parts[0]),)
-        largest = gl.reduce(words[0], 1, _larger_pair)
+        # In two steps, so that a thread has four short chains of comparisons.
+        largest = gl.reduce(gl.reduce(words[0].reshape([16, FORM.lead // 64, 32]), 1, _larger_pair), 1, _larger_pair)
         if FORM.rest > 0:
             parts += (rest_of(queries, 0, FORM).slice(first, 16, 0),)
             words += (_pairs(parts[1]),)

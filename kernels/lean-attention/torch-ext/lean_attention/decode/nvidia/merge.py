@@ -21,6 +21,8 @@ class MergeForm(NamedTuple):
     parts: int  # in the largest step
     heads: int  # for one program
     channels: int  # likewise
+    overlaps: bool
+    turns: int = 1  # the records that a program of `merge_lean` looks at
 
 
 @gluon.constexpr_function
@@ -56,10 +58,25 @@ def _lanes(FORM: constexpr, SMALL_STEPS: constexpr) -> Lanes:
     return Lanes(row, channel, steps)
 
 
-@gluon.jit
-def merge_lean(outputs: Outputs, partials: Partials, group: tensor, TILE_HEADS: constexpr, FORM: constexpr) -> None:
-    gdc_wait()
-    merge_record(outputs, partials, group, _lanes(FORM, True), TILE_HEADS, FORM.value_dim)
+@gluon.jit(do_not_specialize=["owners"])
+def merge_lean(
+    outputs: Outputs, partials: Partials, group: tensor, owners: tensor, TILE_HEADS: constexpr, FORM: constexpr
+) -> None:
+    if FORM.overlaps:
+        gdc_wait()
+    TURNS: constexpr = FORM.turns
+    lanes = _lanes(FORM, True)
+    if TURNS == 1:
+        merge_record(outputs, partials, gl.program_id(0), group, lanes, TILE_HEADS, FORM.value_dim)
+    else:
+        # Neighbours, since a long request leaves several in a row without a record.
+        first, unfinished = gl.program_id(0) * TURNS, 0
+        for turn in gl.static_range(TURNS):
+            followers = gl.load(partials.records + (first + turn) * TILE_HEADS, first + turn < owners, 0)
+            unfinished |= (followers > 0).to(gl.int32) << turn
+        for owner in range(first, first + TURNS):
+            if unfinished >> owner - first & 1 != 0:
+                merge_record(outputs, partials, owner, group, lanes, TILE_HEADS, FORM.value_dim)
 
 
 @gluon.jit(do_not_specialize=["work"], do_not_specialize_on_alignment=["indptr"])
@@ -80,11 +97,13 @@ def merge_few(
     followers = ((anchor + length_of(indptr, request)) // share).to(gl.int32) - owner
     _, first_head, count = heads_of(tile, group, TILE_HEADS)
     heads, lanes = (first_head, count), _lanes(FORM, False)
-    gdc_wait()
+    if FORM.overlaps:
+        gdc_wait()
     if followers > 0:
         merge_followers(outputs, partials, request, heads, owner, followers, lanes, TILE_HEADS, FORM.value_dim, True)
 
 
 @gluon.jit(do_not_specialize=["work", "heads"], do_not_specialize_on_alignment=["indptr"])
 def merge_splits(outputs: Outputs, indptr: tensor, work: Work, heads: tensor, FORM: constexpr) -> None:
-    merge_chunks(outputs, indptr, work, work.start + gl.program_id(0), heads, _lanes(FORM, True), FORM.value_dim, True)
+    turn, lanes = (gl.program_id(0), gl.num_programs(0)), _lanes(FORM, True)
+    merge_chunks(outputs, indptr, work, turn, heads, lanes, FORM.value_dim, FORM.overlaps)

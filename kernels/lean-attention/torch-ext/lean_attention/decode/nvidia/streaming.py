@@ -1,4 +1,4 @@
-"""The streaming kernel. Warps share no memory and meet only when a segment ends.
+"""The streaming kernel. Warps share no data until a segment ends.
 
 A program walks its segments in steps, and requests the next step's keys as soon as it has used this
 one's, and likewise its values, even across the end of a request. So loads are in flight all the
@@ -13,17 +13,17 @@ from triton.experimental.gluon.language import constexpr, tensor
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from ..._runtime import Strided
+from ..._runtime.gluon import sync_warps
 from ..._runtime.ptx import uniform
 from ..arguments import Inputs, Outputs, Partials
 from ..results import store_segment, write_rows
-from ..schedule import TILE_HEADS, Schedule, Segment, Work, heads_of, is_live, next_segment
+from ..schedule import TILE_HEADS, Schedule, Segment, Work, heads_of, is_live, next_segment, read_bounds
 from ..scores import LOG2E, apply_mask, finite_shift, heat_of, read_factor, read_mask, scores_of
 from .operands import (
     count_along,
     in_channel_order,
     key_layout,
     key_operand,
-    load_rows,
     product_layout,
     query_operand,
     spread_slots,
@@ -33,7 +33,8 @@ from .operands import (
     value_operand,
     weight_operand,
 )
-from .start import begin
+from .rows import End, Rows, copy_ends, read_end, request_rows, words_of
+from .start import await_inputs, begin
 
 # Weights are this many powers of two larger, which keeps small ones clear of float16's subnormals.
 WEIGHT_SHIFT = constexpr(14.0)
@@ -43,13 +44,17 @@ class Form(NamedTuple):
     dim: int  # 64 or 128, to which the next two are padded
     key_size: int
     value_size: int
-    alignment: int  # of rows, in bytes
+    alignment: int  # of the caches' rows, in bytes
+    query_alignment: int
+    shifts: bool  # see `rows`
     kv_heads: int  # in a tile. Neighbouring warps take them in turn, with the same tokens
     heads: int  # 8 or 16, for each KV head
     tokens: int  # for each warp in one step
     key_run: int  # the channels that a lane loads at once
     value_run: int
     kv_format: str
+    converts_fp8: bool  # whether the GPU has an instruction that widens it
+    overlaps: bool
     has_cap: bool
 
 
@@ -59,6 +64,22 @@ class Step(NamedTuple):
     kv_head: Any
     is_first: Any
     is_live: Any
+
+
+@gluon.constexpr_function
+def _cache_rows(form: Form, warps: int, are_keys: bool) -> Rows:
+    size = 1 if form.kv_format else 2
+    channels, run, lanes = (form.key_size, form.key_run, 4) if are_keys else (form.value_size, form.value_run, 8)
+    words, run = form.dim * size // 4, run * size // 4
+    at_once = run * lanes if form.shifts else words
+    layout = key_layout(warps, run) if are_keys else value_layout(warps, form.tokens, at_once, run)
+    shifting = (run, 0b00011 if are_keys else 0b11100) if form.shifts else ()
+    return Rows(layout, words, channels * size, form.alignment, *shifting)
+
+
+@gluon.constexpr_function
+def _query_rows(form: Form, warps: int) -> Rows:
+    return Rows(key_layout(warps, form.key_run // 2), form.dim // 2, 2 * form.key_size, form.query_alignment)
 
 
 @gluon.jit
@@ -96,17 +117,17 @@ def _read_slots(inputs: Inputs, step: Step, FORM: constexpr) -> tensor:
 
 @gluon.jit
 def _load_cache(
-    inputs: Inputs, cache: Strided, slots: tensor, step: Step, LAYOUT: constexpr, SIZE: constexpr, FORM: constexpr
-) -> tensor:
+    inputs: Inputs, cache: Strided, end: End, slots: tensor, step: Step, ROWS: constexpr, FORM: constexpr
+) -> Any:
     """Even a step that is not live has a request of the batch, so its sequence exists."""
+    LAYOUT: constexpr = ROWS.layout
     head = step.kv_head * FORM.kv_heads
     if FORM.kv_heads > 1:
         head += count_along(0, gl.num_warps(), LAYOUT) % FORM.kv_heads
+    place = (spread_slots(slots, LAYOUT), head)
     if inputs.indices is None:
-        first = cache.data + (step.segment.request // inputs.queries).to(gl.int64) * cache.strides[2]
-        return load_rows(Strided(first, cache.strides), spread_slots(slots, LAYOUT), head, LAYOUT, SIZE, FORM)
-    else:
-        return load_rows(cache, spread_slots(slots, LAYOUT), head, LAYOUT, SIZE, FORM)
+        place += (step.segment.request // inputs.queries,)
+    return request_rows(cache, end, place, ROWS)
 
 
 @gluon.jit
@@ -121,12 +142,13 @@ def _load_mask(inputs: Inputs, step: Step, FORM: constexpr) -> tensor:
 
 @gluon.jit
 def _load_queries(inputs: Inputs, step: Step, FORM: constexpr) -> tensor:
-    LAYOUT: constexpr = key_layout(gl.num_warps(), FORM.key_run // 2)
+    ROWS: constexpr = _query_rows(FORM, gl.num_warps())
+    LAYOUT: constexpr = ROWS.layout
     tile, warp = gl.where(step.is_live, step.segment.tile, 0), count_along(0, gl.num_warps(), LAYOUT)
     _, first_head, heads = heads_of(tile, inputs.group * FORM.kv_heads, TILE_HEADS)
     head = gl.minimum(count_along(1, FORM.heads, LAYOUT), gl.minimum(heads, inputs.group) - 1)
     head += first_head + warp % FORM.kv_heads * inputs.group
-    return load_rows(inputs.q, step.segment.request, head, LAYOUT, FORM.key_size, FORM)
+    return request_rows(inputs.q, None, (step.segment.request, head), ROWS)
 
 
 @gluon.jit
@@ -149,7 +171,7 @@ def _uniform_segment(segment: Segment) -> Segment:
 
 
 @gluon.jit
-def _combine_warps(out: tensor, top: tensor, total: tensor, KV_HEADS: constexpr) -> Any:
+def _combine_warps(out: tensor, top: tensor, total: tensor, KV_HEADS: constexpr, UNIT: constexpr) -> Any:
     """From [warps, heads, channels] and twice [warps, 1, heads] to the normalised output and its log-sum-exp."""
     WARPS: constexpr = out.shape[0]
     PARTS: constexpr = WARPS // KV_HEADS
@@ -169,27 +191,38 @@ def _combine_warps(out: tensor, top: tensor, total: tensor, KV_HEADS: constexpr)
     total = gl.sum(totals.load(SUMMING) * factors, 0)
     out = gl.sum(outs.load(SUMMING) * factors, 0)
     # A request without tokens has read slot 0, which may hold anything.
-    return gl.where(total == 0.0, 0.0, out * (1.0 / total)), (
+    return gl.where(total == 0.0, 0.0, out * (UNIT / total)), (
         gl.max(top, 0) + gl.log2(total * 2.0**-WEIGHT_SHIFT)
     ) / LOG2E
 
 
 @gluon.jit(do_not_specialize=["work"])
-def attend_lean(inputs: Inputs, outputs: Outputs, partials: Partials, work: Work, FORM: constexpr) -> None:
+def attend_lean(
+    inputs: Inputs, outputs: Outputs, partials: Partials, work: Work, ends: gl.tuple, FORM: constexpr
+) -> None:
     WARPS: constexpr = gl.num_warps()
     STEP: constexpr = WARPS // FORM.kv_heads * FORM.tokens
     PRODUCTS: constexpr = product_layout(WARPS)
-    PER_WORD: constexpr = 2 if FORM.kv_format == "" else 4
-    WORDS: constexpr = FORM.dim // PER_WORD
-    KEYS: constexpr = key_layout(WARPS, FORM.key_run // PER_WORD)
-    VALUES: constexpr = value_layout(WARPS, FORM.tokens, WORDS, FORM.value_run // PER_WORD)
+    KEYS: constexpr = _cache_rows(FORM, WARPS, True)
+    VALUES: constexpr = _cache_rows(FORM, WARPS, False)
     KV_FORMAT: constexpr = FORM.kv_format
+    CONVERTS: constexpr = FORM.converts_fp8
+    UNIT: constexpr = 256.0 if KV_FORMAT == "e4m3" and not CONVERTS else 1.0  # see `unpack`
     DIM: constexpr = FORM.dim
     HEADS: constexpr = FORM.heads
     TOKENS: constexpr = FORM.tokens
     QUERY_TYPE: constexpr = inputs.q.data.dtype.element_ty
     OPERAND_TYPE: constexpr = QUERY_TYPE if KV_FORMAT == "" else gl.float16
 
+    if FORM.overlaps:
+        await_inputs()
+    if work.bounds is not None:
+        start, stop = read_bounds(work)
+        work = Work(start, stop, *work[2:])
+        if start == stop:
+            return
+    if ends[0] is not None:
+        last_rows = read_end(inputs.k, ends[0]), read_end(inputs.v, ends[1])
     span, share, segment = begin(inputs.indptr, partials, work)
     schedule, segment = Schedule(inputs.indptr, work, span, share), _uniform_segment(segment)
     group = inputs.group * FORM.kv_heads
@@ -198,15 +231,17 @@ def attend_lean(inputs: Inputs, outputs: Outputs, partials: Partials, work: Work
     q = _load_queries(inputs, step, FORM)
     following = _next_step(schedule, step, group, STEP)
     next_slots = _read_slots(inputs, following, FORM)
-    k = _load_cache(inputs, inputs.k, slots, step, KEYS, FORM.key_size, FORM)
-    v = _load_cache(inputs, inputs.v, slots, step, VALUES, FORM.value_size, FORM)
+    if ends[0] is not None:
+        copy_ends(ends, last_rows)
+    k = _load_cache(inputs, inputs.k, ends[0], slots, step, KEYS, FORM)
+    v = _load_cache(inputs, inputs.v, ends[1], slots, step, VALUES, FORM)
     if inputs.mask is not None:
         entries = _load_mask(inputs, step, FORM)
 
     out = gl.zeros([WARPS, DIM, HEADS], gl.float32, PRODUCTS)
     top = gl.full([WARPS, 1, HEADS], float("-inf"), gl.float32, PRODUCTS)
     total = gl.zeros([WARPS, 8, HEADS], gl.float32, PRODUCTS)  # each lane's own tokens
-    unscale = gl.full_like(top, 1.0)
+    unscale = gl.full_like(top, UNIT)
     k_factor, heat = read_factor(inputs.k_factor), 1.0
     while step.is_live:
         slots, after = next_slots, _next_step(schedule, following, group, STEP)
@@ -215,12 +250,13 @@ def attend_lean(inputs: Inputs, outputs: Outputs, partials: Partials, work: Work
             heat = heat_of(inputs, step.segment.length) * LOG2E
             if OPERAND_TYPE != QUERY_TYPE:
                 q, factors = to_float16(q)
-                unscale = gl.convert_layout(factors.permute((0, 2, 1)), PRODUCTS)
+                unscale = gl.convert_layout(factors.permute((0, 2, 1)), PRODUCTS) * UNIT
 
         products = gl.zeros([WARPS, TOKENS, HEADS], gl.float32, PRODUCTS)
         queries = query_operand(unpack(q, OPERAND_TYPE, ""), FORM.key_run)
-        products = mma_v2(key_operand(unpack(k, OPERAND_TYPE, KV_FORMAT), FORM.key_run), queries, products)
-        k = _load_cache(inputs, inputs.k, slots, following, KEYS, FORM.key_size, FORM)
+        keys = key_operand(unpack(words_of(k, KEYS), OPERAND_TYPE, KV_FORMAT, CONVERTS), FORM.key_run)
+        products = mma_v2(keys, queries, products)
+        k = _load_cache(inputs, inputs.k, ends[0], slots, following, KEYS, FORM)
         if following.is_first:
             q = _load_queries(inputs, following, FORM)
 
@@ -236,13 +272,14 @@ def attend_lean(inputs: Inputs, outputs: Outputs, partials: Partials, work: Work
         top = new_top
         lane_sums = gl.sum(weights.reshape([WARPS, TOKENS // 8, 8, HEADS]), 1)
         total = total * decay + gl.convert_layout(lane_sums, PRODUCTS, assert_trivial=True)
-        values = value_operand(unpack(v, OPERAND_TYPE, KV_FORMAT), FORM.value_run)
+        values = value_operand(unpack(words_of(v, VALUES), OPERAND_TYPE, KV_FORMAT, CONVERTS), FORM.value_run)
         out = mma_v2(values, weight_operand(weights.to(OPERAND_TYPE)), out * decay)
-        v = _load_cache(inputs, inputs.v, slots, following, VALUES, FORM.value_size, FORM)
+        v = _load_cache(inputs, inputs.v, ends[1], slots, following, VALUES, FORM)
 
+        sync_warps()  # warps that drifted apart would leave the memory idle while the last of them ended
         if step.segment.last - step.token <= STEP:
             sums = in_channel_order(out, FORM.value_run), top, gl.sum(total, 1, keep_dims=True)
-            result, log = _combine_warps(*sums, FORM.kv_heads)
+            result, log = _combine_warps(*sums, FORM.kv_heads, UNIT)
             row = gl.arange(0, FORM.kv_heads * HEADS, gl.SliceLayout(1, result.type.layout))[:, None]
             if FORM.kv_heads > 1:
                 row = gl.where(row % HEADS < inputs.group, row // HEADS * inputs.group + row % HEADS, group)

@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
-from ..._runtime import Strided
+from ..fp8 import by_bits, by_instruction
 
 
 @gluon.constexpr_function
@@ -48,25 +48,6 @@ def count_along(AXIS: constexpr, SIZE: constexpr, LAYOUT: constexpr) -> tensor:
 
 
 @gluon.jit
-def load_rows(
-    source: Strided, row: tensor, head: tensor, LAYOUT: constexpr, SIZE: constexpr, FORM: constexpr
-) -> tensor:
-    """SIZE channels and then zeros, as 32-bit words: LLVM would give narrower values a register each in a loop."""
-    PER_WORD: constexpr = 32 // source.data.dtype.element_ty.primitive_bitwidth
-    WORDS: constexpr = FORM.dim // PER_WORD
-    ALIGNMENT: constexpr = FORM.alignment
-    word = count_along(2, WORDS, LAYOUT)
-    start = (source.data + head.to(gl.int64) * source.strides[1]).to(gl.pointer_type(gl.int32))
-    start = (start + word).to(source.data.dtype)
-    pointers = (start + row.to(gl.int64) * source.strides[0]).to(gl.pointer_type(gl.int32))
-    pointers = gl.max_contiguous(gl.multiple_of(pointers, [ALIGNMENT, ALIGNMENT, ALIGNMENT]), [1, 1, WORDS])
-    if SIZE == FORM.dim:
-        return gl.load(pointers)
-    else:
-        return gl.load(pointers, word < SIZE // PER_WORD, 0)
-
-
-@gluon.jit
 def spread_slots(slots: tensor, LAYOUT: constexpr) -> tensor:
     """`slots` is [warps, tokens] with a token to a lane, from which shuffles hand each lane its rows."""
     ROWS: constexpr = gl.SliceLayout(2, LAYOUT)
@@ -79,17 +60,15 @@ def _interleave(low: tensor, high: tensor) -> tensor:
     return gl.join(low, high).reshape([low.shape[0], low.shape[1], 2 * low.shape[2]])
 
 
-@gluon.constexpr_function
-def _widening(kv_format: str) -> str:
-    convert = f"cvt.rn.f16x2.{kv_format}x2"
-    return f"{{ .reg .b16 low, high; mov.b32 {{low, high}}, $2; {convert} $0, low; {convert} $1, high; }}"
-
-
 @gluon.jit
-def unpack(words: tensor, DTYPE: constexpr, KV_FORMAT: constexpr) -> tensor:
-    """The 16-bit values that words hold or, for FP8, stand for in float16."""
+def unpack(words: tensor, DTYPE: constexpr, KV_FORMAT: constexpr, CONVERTS: constexpr = True) -> tensor:
+    """The 16-bit values that words hold or, for FP8, stand for in float16.
+
+    Unless the GPU CONVERTS it, e4m3 comes out 256 times too small, which the caller mends once for a whole sum.
+    """
     if KV_FORMAT != "":
-        low, high = gl.inline_asm_elementwise(_widening(KV_FORMAT), "=r,=r,r", [words], (gl.int32, gl.int32), True, 1)
+        PTX: constexpr = by_instruction(KV_FORMAT) if CONVERTS else by_bits(KV_FORMAT)
+        low, high = gl.inline_asm_elementwise(PTX, "=r,=r,r", [words], (gl.int32, gl.int32), True, 1)
         words = _interleave(low, high)
     low, high = gl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [words], (gl.int16, gl.int16), True, 1)
     return _interleave(low, high).to(DTYPE, bitcast=True)
@@ -97,7 +76,7 @@ def unpack(words: tensor, DTYPE: constexpr, KV_FORMAT: constexpr) -> tensor:
 
 @gluon.jit
 def float16_factors(exponent: tensor) -> gl.tuple:
-    """FP8 widens to float16 in one instruction, so bfloat16 queries join it there, scaled by a power of two.
+    """FP8 widens to float16 in the fewest instructions, so bfloat16 queries join it there, scaled by a power of two.
 
     Given the exponent's field of a head's largest value, returns the factor that lands it near 2**14, and the one back.
     Values down to 2**-31 of it stay exact, which is far below what a float32 sum can see.
@@ -111,7 +90,8 @@ def float16_factors(exponent: tensor) -> gl.tuple:
 def scale_to_float16(words: tensor, factor: tensor) -> tensor:
     """Pairs of bfloat16 times a power of two, which is exact in their own type."""
     PTX: constexpr = (
-        "{ .reg .b32 both, low, high; prmt.b32 both, $2, $2, 0x3232; mul.bf16x2 both, $1, both;"
+        "{ .reg .b32 both, low, high; prmt.b32 both, $2, $2, 0x3232; mov.b32 low, 0x80008000;"
+        "fma.rn.bf16x2 both, $1, both, low;"  # only from sm_90 on is there a plain product
         "shl.b32 low, both, 16; and.b32 high, both, 0xFFFF0000; cvt.rn.f16x2.f32 $0, high, low; }"
     )
     return gl.inline_asm_elementwise(PTX, "=r,r,r", [words, factor.to(gl.int32, bitcast=True)], gl.int32, True, 1)

@@ -1,0 +1,1 @@
+"""The Gluon path of NVIDIA's cards without wgmma."""
