@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
     kv_heads: int = 1  # with several, the kernels take them for one KV head with all of their query heads
     request_cells: int = 64  # the anchor and the padding
     least_share: int = 128  # a smaller part of Lean's costs more to merge than it saves
-    whole_tokens: int | None = None  # Lean cuts no request that has at most so many
+    whole_tokens: int | None = None  # Lean cuts no request that has at most so many, if the average one does too
 
 
 def divide_programs(programs: int, tiles: int, batch: int) -> tuple[int, int]:
@@ -141,6 +141,14 @@ def length_of(indptr: tl.tensor, request: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _stays_whole(schedule: Schedule, length: tl.tensor) -> tl.tensor:
+    """Only among other short requests. Among long ones there is a merge anyway, and even shares matter more."""
+    indptr, work = schedule.indptr, schedule.work
+    tokens = _begin_of(indptr, work.stop) - _begin_of(indptr, work.start)
+    return (length <= work.whole_tokens) & (tokens <= (work.stop - work.start).to(tl.int64) * work.whole_tokens)
+
+
+@triton.jit
 def _segment(schedule: Schedule, tile: tl.tensor, request: tl.tensor, anchor: tl.tensor) -> Segment:
     """The first that this program may have of a request."""
     begin = _begin_of(schedule.indptr, request)
@@ -149,7 +157,7 @@ def _segment(schedule: Schedule, tile: tl.tensor, request: tl.tensor, anchor: tl
         first = tl.maximum(-anchor - 1, 0).to(tl.int32)
         last = tl.minimum(schedule.share - anchor - 1, length).to(tl.int32)
         if schedule.work.whole_tokens is not None:
-            last = tl.where(length <= schedule.work.whole_tokens, length, last)
+            last = tl.where(_stays_whole(schedule, length), length, last)
         row, split = request * 0, request * 0
     else:
         size = chunk_tokens(schedule.work, request, length)
@@ -219,7 +227,7 @@ def first_segment(schedule: Schedule, lanes: tl.tensor) -> Segment:
     segment = _segment(schedule, tile, request, anchor)
     reach = segment.length
     if work.whole_tokens is not None:
-        reach = tl.where(reach <= work.whole_tokens, 0, reach)
+        reach = tl.where(_stays_whole(schedule, reach), 0, reach)
     # This program may start after all of that request's work.
     if (segment.anchor + reach if work.chunks is None else _middle(segment)) < 0:
         segment = _next_request(schedule, segment)

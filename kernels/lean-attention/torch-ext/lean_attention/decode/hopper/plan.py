@@ -8,9 +8,9 @@ from ..schedule import Tiling
 from .latent import protocol
 from .latent.kernel import attend_latent
 
-_WHOLE_TOKENS = 256  # take no longer than a part and its merge would
+_WHOLE_TOKENS = 256  # with many heads, take no longer than a part and its merge would
 _REQUEST_CELLS = 160  # with 64 heads in a tile
-_BRIEF_SHARE = 350  # cells
+_BRIEF_SHARE = 256  # cells
 
 
 def _is_latent(call: Call) -> bool:
@@ -46,7 +46,7 @@ def _heads_in_a_tile(call: Call, device: Device) -> int:
 def _latent(call: Call, device: Device) -> Choice:
     given, lead = call.operands, call.out.shape[2]
     heads = _heads_in_a_tile(call, device)
-    tiling = Tiling(heads, whole_tokens=_WHOLE_TOKENS)
+    tiling = Tiling(heads, whole_tokens=_WHOLE_TOKENS if call.group > 32 else 0)
     # The registers of the scorer and the loader. The accumulator, with these warps, has all that are left.
     if heads < 64:
         options, roles = Options(warps=4, registers=168), (112, 168)
