@@ -71,9 +71,9 @@ def _exchanged(call: Product, device: Device) -> Product | None:
 
 
 def _box_rows(tile: Tile) -> int:
-    """Where these do not divide the tile, two boxes overlap. That costs less than very many small ones."""
+    """Where these do not divide the tile, two boxes overlap. The loader has no registers for more small ones."""
     rows = min(tile.rows & -tile.rows, tile.columns // 2)
-    return max(rows, 32) if tile.rows > 256 else rows
+    return max(rows, 32) if tile.rows > 160 else rows
 
 
 def _arranged(plan: Plan, call: Product, tile: Tile) -> Operand:
