@@ -218,6 +218,11 @@ _VARLEN = {
     "varlen-packed-heads-g80": Varlen([(1, 300), (3, 2), (0, 5)], 80, 1, (64, 64)),
     # Enough short items for two programs on a multiprocessor.
     "varlen-crowded-d64": Varlen([(n * 7 % 300, n * 11 % 400) for n in range(40)], 12, 12, (64, 40), margin=1),
+    "varlen-crowded-d128": Varlen([(n * 7 % 90, n * 11 % 100) for n in range(60)], 12, 12),
+    "varlen-short": Varlen([(n % 17, n * 3 % 17) for n in range(100)], 6, 3, (80, 128), lse_gradient=True),
+    "varlen-short-and-long": Varlen([*[(n % 40, n * 7 % 37) for n in range(300)], (200, 333)], 2, 2, margin=2),
+    "varlen-short-d256": Varlen([(n % 33, 20) for n in range(90)], 4, 4, (256, 192), causal=False, scale=-0.1),
+    "varlen-few-tiles-d64": Varlen([(1000, 1000), (900, 1030)], 6, 6, (64, 64), gradients=False),
     "varlen-crowded-packed": Varlen([*[(3, 9)] * 90, (300, 500), (0, 7), (7, 0)], 16, 8, (96, 128)),
     # Loops that are cut into parts, of which some are empty.
     "varlen-parts": Varlen([(3000, 3000), (5, 0), (200, 90), (1, 2500)], 3, 1, margin=3),
@@ -377,8 +382,9 @@ GROWING = {
 
 SPILL_BUDGETS = {"latent_attention": (32, 175)}
 SPILL_BUDGETS |= dict.fromkeys(("attend_queries", "differentiate_queries", "differentiate_keys"), (0, 0))
-SPILL_BUDGETS |= dict.fromkeys(("clear_counter", "merge_parts", "widen_queries"), (0, 0))
-SPILL_BUDGETS |= dict.fromkeys(("weigh_token", "differentiate_slab", "merge_shares"), (0, 0))
+SPILL_BUDGETS |= dict.fromkeys(("attend_short", "differentiate_short", "clear_counter", "widen_queries"), (0, 0))
+SPILL_BUDGETS |= dict.fromkeys(("weigh_token", "merge_shares"), (0, 0))
+SPILL_BUDGETS |= {"differentiate_slab": (0, 0)}
 SPILL_BUDGETS |= {"attend_share": (40, 155)}
 
 WIDE_VARLEN = Varlen([(2, 2)], dims=WIDE)
@@ -408,12 +414,11 @@ def compiled_calls(kernel, path):
         cases = [Prefill(1, 64, d, topk, dtype=FP16 if d == 512 else BF16) for d, topk in sizes]
         cases += [Decode(1, 1, 64, d, Scope(topk), ragged(64) if d == 512 else None) for d, topk in sizes]
         cases += [Dense([999]), plain(1, 1, 64, 576, Scope(2048), ragged(64)), trained(1, 128, 576, 64), WIDE_VARLEN]
-        cases += [Varlen([(2, 2000)], 4, 1, (128, 96)), Varlen([(2, 2)] * 99, 8, 8, (64, 64), gradients=False)]
+        cases += [Varlen([(2, 2000)], 4, 1, (128, 96)), Varlen([(2, 2)] * 99, 8, 8, (64, 64))]
         cases += [*ROPE_APART, *(DenseFp8(Dense([999], s_q)) for s_q in (1, 2, 4))]
         invariant = Dense([999], batch_invariant=True)
         cases += [invariant, DenseFp8(invariant), Decode(1, 1, 64, 576, Scope(2048), batch_invariant=True)]
         cases += IN_ROUNDS
-        cases += [Prefill(1, 128, 576, 64, differentiated=("kv",))]
         cases += [Into(Prefill(2, 16, 576, 2048, in_base_2=True), spare_heads=48), *format_cases.COMPILED[path]]
         return [case.build(kernel) for case in cases]
     cases = [

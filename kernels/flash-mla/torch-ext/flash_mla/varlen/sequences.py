@@ -65,8 +65,8 @@ def start_of(sequences: Sequences, number: tl.tensor, OF_KEYS: tl.constexpr) -> 
 
 
 @triton.jit
-def sequence_at(sequences: Sequences, number: tl.tensor, BLOCK: tl.constexpr, OF_KEYS: tl.constexpr) -> Sequence:
-    """As a tile of BLOCK of its queries, or of its keys, sees it."""
+def sequence_at(sequences: Sequences, number: tl.tensor, span: tl.tensor, OF_KEYS: tl.constexpr) -> Sequence:
+    """As a tile of `span` of its queries, or of its keys, sees it."""
     q_start, k_start = start_of(sequences, number, False), start_of(sequences, number, True)
     q_length = tl.maximum(start_of(sequences, number + 1, False) - q_start, 0)
     k_length = tl.maximum(start_of(sequences, number + 1, True) - k_start, 0)
@@ -75,14 +75,22 @@ def sequence_at(sequences: Sequences, number: tl.tensor, BLOCK: tl.constexpr, OF
         q_length = tl.where(is_listed, q_length, 0)
     else:
         k_length = tl.where(is_listed, k_length, 0)
-    reach = tl.where(sequences.causal != 0, k_length - q_length, k_length + BLOCK)
+    reach = tl.where(sequences.causal != 0, k_length - q_length, k_length + span)
     return Sequence(q_start, q_length, k_start, k_length, reach)
 
 
 @triton.jit
-def keys_seen(sequence: Sequence, first: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def is_short(sequences: Sequences, number: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Whether it has at most so many queries and keys. One that is not listed must be empty."""
+    queries = start_of(sequences, number + 1, False) - start_of(sequences, number, False)
+    keys = start_of(sequences, number + 1, True) - start_of(sequences, number, True)
+    return tl.maximum(queries, keys) <= tl.where((number > 0) & (number <= sequences.batch), size, 0)
+
+
+@triton.jit
+def keys_seen(sequence: Sequence, first: tl.tensor, span: tl.tensor) -> tl.tensor:
     """How many leading keys a tile of queries sees."""
-    return tl.maximum(tl.minimum(first + BLOCK + sequence.reach, sequence.k_length), 0)
+    return tl.maximum(tl.minimum(first + span + sequence.reach, sequence.k_length), 0)
 
 
 @triton.jit

@@ -6,6 +6,7 @@ import triton.language as tl
 
 from .._runtime import Operand, Options, Plan, Strided, address, cdiv, next_power_of_2, unaligned, varying
 from .calls import Backward
+from .pieces import Rows, are_real
 from .sequences import LOG2E
 
 _ELEMENTS_A_PROGRAM = 4096
@@ -71,3 +72,9 @@ def fill_statistics(
     statistics += 2 * head * total + tokens
     tl.store(statistics, tl.where(keyless, float("inf"), logs * LOG2E), is_token)
     tl.store(statistics + total, tl.where(keyless, 0.0, deltas), is_token)
+
+
+@triton.jit
+def load_statistics(statistics: tl.tensor, total: tl.tensor, rows: Rows) -> tuple[tl.tensor, tl.tensor]:
+    logs = statistics + 2 * rows.heads.to(tl.int64) * total + (rows.start + rows.first) + rows.offsets
+    return tl.load(logs, are_real(rows), float("inf")), tl.load(logs + total, are_real(rows), 0.0)

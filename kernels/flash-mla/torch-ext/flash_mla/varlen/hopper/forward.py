@@ -71,12 +71,15 @@ def _weigh(
     products: tensor, base: tensor, sums: tensor, scale: tensor, last_seen: tensor, first_key: tensor, PACK: constexpr
 ) -> gl.tuple:
     """A step's weights, the factor by which earlier ones decay, and the new base and sums."""
-    # The scale is applied after taking maxima, which suits only a positive one.
-    if scale <= 0:
-        products *= scale
-    products = hide_unseen(products, last_seen, first_key, PACK, float("-inf"))
+    # Long loops, which have the large steps, then mostly take one branch and not three.
+    if (products.shape[1] < 128) | (scale <= 0) | (first_key < 0) | (first_key + products.shape[1] - 1 > last_seen):
+        # The scale is applied after taking maxima, which suits only a positive one.
+        if scale <= 0:
+            products *= scale
+        products = hide_unseen(products, last_seen, first_key, PACK, float("-inf"))
     late_scale = gl.where(scale > 0, scale, 1.0) * LOG2E
-    new_base = gl.maximum(base, gl.max(products, 1) * late_scale)
+    maxima = gl.max(gl.max(products.reshape([ROWS, products.shape[1] // 16, 16]), 1), 1)  # in several short chains
+    new_base = gl.maximum(base, gl.convert_layout(maxima, base.type.layout, assert_trivial=True) * late_scale)
     decay = gl.exp2(base - new_base)
     weights = gl.exp2(products * late_scale - new_base[:, None])
     return weights, decay, new_base, sums * _along_rows(decay, sums) + _thread_sums(weights)

@@ -13,27 +13,28 @@ from ..._runtime import (
     Plan,
     cdiv,
     is_aligned,
-    next_power_of_2,
     unaligned,
     varying,
 )
 from ..calls import Backward, Call, Forward
+from ..parts import in_parts, plan_merge
+from ..pieces import by_head, cut_channels
 from ..sequences import most_tiles, sequences_of
+from ..shapes import Shape
 from ..statistics import COUNTERS, plan_statistics
 from . import variants
 from .forward import attend_queries
 from .key_gradients import differentiate_keys
-from .merge import merge_parts
 from .protocol import ROWS, piece_layout
 from .query_gradient import differentiate_queries
 from .results import Extent
 from .schedule import MOST_ITEMS, Schedule, clear_counter
 from .sharing import Sharing, share
-from .variants import Shape, Variant, piece_widths
+from .short import attend_short, differentiate_short
+from .variants import Variant, piece_widths
 
 # Under half of L2, since each of its two partitions keeps its own copy of what all multiprocessors read.
 _CACHED_BYTES = 20 << 20
-_MERGED_ELEMENTS = 512
 
 
 def declines(work: Forward | Backward, device: Device) -> str | None:
@@ -60,31 +61,37 @@ def _attend(plan: Plan, work: Forward, shape: Shape) -> None:
     variant = variants.for_attention(shape, plan.device)
     sharing = share(shape, variant, plan.device)
     counter = work.lse.view(torch.int32)  # a stand-in, which is never touched
-    if sharing.is_queued:
+    if variant.short:
+        counter = plan.empty((COUNTERS.value,), torch.int32)
+        _launch_short(plan, attend_short, work.call, variant.short, counters=counter, out=work.out, lse=work.lse)
+    elif sharing.is_queued:
         counter = plan.empty((1,), torch.int32)
         plan.launch(clear_counter, (1,), Options(warps=1), counter=counter)
-    out, lse = (_in_parts(plan, x, sharing) for x in (work.out, work.lse))
+    out, lse = (in_parts(plan, x, sharing.parts) for x in (work.out, work.lse))
     _launch(plan, attend_queries, work.call, variant, sharing, counter, out=out.view(torch.uint8), lse=lse)
-    _merge(plan, out, work.out, lse, work.lse)
+    plan_merge(plan, out, work.out, lse, work.lse)
 
 
 def _differentiate(plan: Plan, work: Backward, shape: Shape) -> None:
     call, counters = work.call, plan.empty((COUNTERS.value,), torch.int32)
     given = {"grad": _readable(work.grad), "statistics": plan_statistics(plan, work, counters)}
 
-    variant = variants.for_query_gradient(shape)
+    variant = variants.for_query_gradient(shape, plan.device)
     sharing = share(shape, variant, plan.device)
-    dq = _in_parts(plan, work.dq, sharing)
+    if variant.short:
+        tensors = {"grad": work.grad, "statistics": given["statistics"], "dq": work.dq, "dk": work.dk, "dv": work.dv}
+        _launch_short(plan, differentiate_short, call, variant.short, counters=counters, **tensors)
+    dq = in_parts(plan, work.dq, sharing.parts)
     _launch(plan, differentiate_queries, call, variant, sharing, counters, **given, dq=dq.view(torch.uint8))
 
-    passes = variants.for_key_gradients(shape)
+    passes = variants.for_key_gradients(shape, variant.short)
     sharing = share(shape, passes[0], plan.device)
-    dk, dv = (_in_parts(plan, x, sharing) for x in (work.dk, work.dv))
+    dk, dv = (in_parts(plan, x, sharing.parts) for x in (work.dk, work.dv))
     for number, variant in enumerate(passes, 1):
         results = {"dk": dk.view(torch.uint8), "dv": dv.view(torch.uint8)}
         _launch(plan, differentiate_keys, call, variant, sharing, counters[number:], **given, **results)
     for partials, result in ((dq, work.dq), (dk, work.dk), (dv, work.dv)):
-        _merge(plan, partials, result)
+        plan_merge(plan, partials, result)
 
 
 def _launch(
@@ -115,32 +122,24 @@ def _launch(
     )
 
 
-def _in_parts(plan: Plan, result: Operand, sharing: Sharing) -> Operand:
-    return result if sharing.parts == 1 else plan.empty((sharing.parts, *result.shape), torch.float32)
-
-
-def _merge(
-    plan: Plan, partials: Operand, result: Operand, partial_lse: Operand | None = None, lse: Operand | None = None
-) -> None:
-    if partials is result:
-        return
-    parts, tokens, heads, dim = partials.shape
-    width = max(next_power_of_2(int(dim)), 32)
-    rows = _MERGED_ELEMENTS // width
+def _launch_short(plan: Plan, kernel: Any, call: Call, size: int, **tensors: Operand) -> None:
+    keys, values = cut_channels(int(call.k.shape[2])), cut_channels(int(call.v.shape[2]))
+    heads = (call.q if kernel is attend_short else call.k).shape[1]
+    warps = size // 16 * (1 if kernel is attend_short else 2) * (1 if keys.width + values.width <= 256 else 2)
     plan.launch(
-        merge_parts,
-        (cdiv(tokens * heads, rows),),
-        Options(stages=1, overlaps=True),
-        partials=partials,
-        result=result,
-        partial_lse=partial_lse,
-        lse=lse,
-        parts=parts,
-        tokens=tokens,
+        kernel,
+        ((call.q_offsets.shape[0] - 1) * heads,),
+        Options(warps=warps, stages=1),
+        sequences=sequences_of(call),
         heads=heads,
-        DIM=dim,
-        ROWS=rows,
-        WIDTH=width,
+        q=by_head(call.q),
+        k=by_head(call.k),
+        v=by_head(call.v),
+        scale=call.scale,
+        **tensors,
+        KEYS=keys,
+        VALUES=values,
+        SIZE=size,
     )
 
 

@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
+from ...sectors import sectors_layout
 from .protocol import ROWS, Item
 
 
@@ -15,17 +16,6 @@ class Extent(NamedTuple):
     parts: Any
     tokens: Any
     heads: Any
-
-
-@gluon.constexpr_function
-def _sectors_layout(columns: int) -> gl.DistributedLinearLayout:
-    """A product's layout, but with runs of four columns, so that a row's four lanes fill a sector with 16-bit results.
-
-    That takes one exchange between lanes. Longer runs cost more in shuffles than they save in stores.
-    """
-    registers = [[0, 1], [0, 2], *([0, 1 << bit] for bit in range(4, columns.bit_length() - 1)), [8, 0]]
-    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [ROWS.value, columns])
 
 
 @gluon.jit
@@ -45,7 +35,7 @@ def _store(
     for i in gl.static_range(len(totals)):
         piece = (totals[i] * factor).to(DTYPE)
         if DTYPE != gl.float32:
-            piece = gl.convert_layout(piece, _sectors_layout(piece.shape[1]))
+            piece = gl.convert_layout(piece, sectors_layout(piece.shape[1]))
         tokens, heads, real = rows_of(item, first, PACK, constexpr(piece.type.layout))
         rows = (item.part * extent.tokens + tokens).to(gl.int64) * extent.heads + heads
         channels = i * totals[0].shape[1] + gl.arange(0, piece.shape[1], gl.SliceLayout(0, piece.type.layout))[None, :]

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language import constexpr, tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..._runtime.ptx import run
-from ..sequences import Sequence, Sequences, keys_seen, queries_seeing, sequence_at, start_of
+from ..sequences import Sequence, Sequences, is_short, keys_seen, queries_seeing, sequence_at, start_of
 from .protocol import LANES, ROWS, Item
 
 MOST_ITEMS = constexpr(2**25)  # so that 32 sequences' tickets add up within 32 bits, whatever the offsets hold
@@ -26,7 +26,7 @@ class Schedule(NamedTuple):
     units: Any  # the heads of the own side, or its packs of heads
     parts: Any
     cached_rows: Any  # how many rows of the other side L2 is to hold
-    counter: Any  # zero at the start
+    counter: Any  # zero at the start, or MOST_ITEMS if `short` has left nothing
     is_queued: Any  # if not, the counter is never touched, and programs take items in turn
 
 
@@ -58,10 +58,14 @@ def _seek(schedule: Schedule, cursor: Cursor, VARIANT: constexpr) -> Cursor:
     """Move on to the ticket's sequence. Each lane looks at one."""
     ticket, sequence, before = cursor
     passed = gl.to_tensor(32)
+    if VARIANT.short > 0:
+        passed = gl.where(ticket < MOST_ITEMS, 32, 0)
     while (passed == 32) & (sequence <= schedule.sequences.batch + 1):
         numbers = sequence + gl.arange(0, 32, LANES)
         ends = start_of(schedule.sequences, numbers + 1, VARIANT.of_keys)
         lengths = gl.maximum(ends - start_of(schedule.sequences, numbers, VARIANT.of_keys), 0)
+        if VARIANT.short > 0:
+            lengths = gl.where(is_short(schedule.sequences, numbers, VARIANT.short), 0, lengths)
         counts = _count_tiles(lengths, VARIANT) * (schedule.units * schedule.parts)
         counts = gl.minimum(counts, MOST_ITEMS)
         is_passed = gl.associative_scan(counts, 0, _add) <= ticket - before
@@ -80,7 +84,11 @@ def prefetch_offsets(schedule: Schedule) -> None:
 
 @gluon.jit
 def first_cursor(schedule: Schedule, VARIANT: constexpr) -> Cursor:
-    return _seek(schedule, Cursor(gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)), VARIANT)
+    ticket = gl.program_id(0)
+    if VARIANT.short > 0:
+        gdc_wait()
+        ticket += gl.load(schedule.counter, volatile=True) & MOST_ITEMS
+    return _seek(schedule, Cursor(ticket, gl.to_tensor(0), gl.to_tensor(0)), VARIANT)
 
 
 @gluon.jit

@@ -3,38 +3,15 @@
 from typing import NamedTuple
 
 from ..._runtime import Device, cdiv, next_power_of_2
-from ..calls import Call
+from ..shapes import Shape
 from .protocol import ROWS
 
 # Of a multiprocessor's 227 KB, the rest holds barriers and notes.
 _TILE_BYTES = 225 * 1024 + 512
 _STATISTICS_WIDTH = 4  # a query's two take the room of so many channels
 _MOST_STAGES = 4
-
-
-class Shape(NamedTuple):
-    """A call as the host sees it. It cannot read the lengths, so it goes by their means."""
-
-    batch: int
-    queries: int
-    keys: int
-    kv_heads: int
-    group: int
-    key_dim: int
-    value_dim: int
-    causal: bool
-
-    @classmethod
-    def of(cls, call: Call) -> "Shape":
-        (total_q, heads, key_dim), (total_k, kv_heads, value_dim) = call.q.shape, call.v.shape
-        batch = max(call.q_offsets.shape[0] - 1, 1)
-        means = cdiv(total_q, batch), cdiv(total_k, batch)
-        return cls(batch, *means, kv_heads, heads // kv_heads, int(key_dim), int(value_dim), call.causal)
-
-    @property
-    def is_triangle(self) -> bool:
-        """Whether tiles' loops range from short to long."""
-        return self.causal and 2 * self.queries > self.keys
+# Items of one step, with so many keys, are so quick that a small call's programs may take this many in turn.
+ONE_STEP, MOST_TURNS = 128, 3
 
 
 class Variant(NamedTuple):
@@ -50,6 +27,7 @@ class Variant(NamedTuple):
     wants_keys: bool = True  # which of their gradients
     wants_values: bool = True
     fewest_steps: int = 0  # of an item. Attention takes one, whose keys may all be hidden
+    short: int = 0  # if not 0, sequences up to this size are left to `short`
     own_depth: int = 1  # how many items' own tiles are in shared memory at once
     stages: tuple[int, ...] = ()  # of each ring of steps
 
@@ -74,6 +52,7 @@ def for_attention(shape: Shape, device: Device) -> Variant:
     keys, values = _widths(shape.key_dim, shape.value_dim)
     has_room = values <= 192 and 3 * keys + 2 * values <= _TILE_BYTES // 256
     variant = Variant(shape.key_dim, shape.value_dim, 128, _choose_pack(shape), fewest_steps=1)
+    variant = variant._replace(short=_short_size(shape, 24, device))
     if not has_room or _has_short_loops(shape):
         variant = variant._replace(step=64)
     # Starting and ending an item is mostly waiting, so where items are short and many, two programs take turns.
@@ -82,16 +61,32 @@ def for_attention(shape: Shape, device: Device) -> Variant:
             variant = variant._replace(step=64, residents=2, registers=104, other_registers=32)
         elif variant.step == 64 and shape.queries * variant.pack <= ROWS.value:
             variant = variant._replace(readers=1, residents=2, registers=216)
+    elif residents := _residents_of_lone_readers(shape, variant._replace(readers=1), device):
+        variant = variant._replace(readers=1, residents=residents, registers=216)
     return _with_stages(variant, keys, keys, values)
 
 
-def for_query_gradient(shape: Shape) -> Variant:
+def _residents_of_lone_readers(shape: Shape, variant: Variant, device: Device) -> int:
+    """A reader is quicker with a multiprocessor to itself, which a small call can afford. Otherwise 0."""
+    # Two readers do more in all, and long loops can be cut into parts for them.
+    if shape.keys > 1024 and shape.queries * variant.pack > ROWS.value:
+        return 0
+    tiles = count_tiles(shape, variant)
+    if tiles <= device.multiprocessors * (MOST_TURNS if shape.keys <= ONE_STEP else 1):
+        return 1
+    # A triangle's short loops soon leave its long ones alone.
+    is_narrow = max(shape.key_dim, shape.value_dim) <= 64
+    return 2 if is_narrow and shape.is_triangle and tiles <= 2 * device.multiprocessors else 0
+
+
+def for_query_gradient(shape: Shape, device: Device) -> Variant:
     keys, values = _widths(shape.key_dim, shape.value_dim)
     step = 128 if max(keys, values) <= 128 and not _has_short_loops(shape) else 64
-    return _with_stages(Variant(shape.key_dim, shape.value_dim, step, _choose_pack(shape)), keys + values, keys, values)
+    variant = Variant(shape.key_dim, shape.value_dim, step, _choose_pack(shape), short=_short_size(shape, 32, device))
+    return _with_stages(variant, keys + values, keys, values)
 
 
-def for_key_gradients(shape: Shape) -> list[Variant]:
+def for_key_gradients(shape: Shape, short: int) -> list[Variant]:
     """Two passes, if a warpgroup's registers cannot hold the gradients of both its keys and its values."""
     keys, values = _widths(shape.key_dim, shape.value_dim)
     passes = []
@@ -99,7 +94,13 @@ def for_key_gradients(shape: Shape) -> list[Variant]:
         own, totals = keys + wants_keys * values, wants_keys * keys + wants_values * values
         step = 64 if totals <= 256 and own + keys + values <= _TILE_BYTES // 256 else 32
         variant = Variant(
-            shape.key_dim, shape.value_dim, step, of_keys=True, wants_keys=wants_keys, wants_values=wants_values
+            shape.key_dim,
+            shape.value_dim,
+            step,
+            of_keys=True,
+            wants_keys=wants_keys,
+            wants_values=wants_values,
+            short=short,
         )
         if totals >= 256:
             variant = variant._replace(registers=240, other_registers=24)
@@ -124,6 +125,16 @@ def _choose_pack(shape: Shape) -> int:
         return 1
     pack, rows = min(next_power_of_2(group), ROWS.value), 2 * ROWS.value
     return pack if cdiv(queries * pack, rows) * cdiv(group, pack) < cdiv(queries, rows) * group else 1
+
+
+def _short_size(shape: Shape, longest: int, device: Device) -> int:
+    """Where a KV head's mean rows are at most `longest`, and sequences are enough to pay for a launch. Otherwise 0."""
+    if shape.keys > longest or shape.queries * shape.group > longest:
+        return 0
+    # Triton reads other rows an element at a time.
+    if shape.batch * shape.kv_heads < 2 * device.multiprocessors or shape.key_dim % 16 or shape.value_dim % 16:
+        return 0
+    return 16 if shape.keys <= 16 and shape.queries <= 16 else 32
 
 
 def _has_short_loops(shape: Shape) -> bool:

@@ -19,14 +19,16 @@ def merge_parts(
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """Sum [parts, tokens, heads, DIM], weighted by the softmax of `partial_lse` [parts, heads, tokens] unless None."""
     count, rows = tokens * heads, tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     channels = tl.arange(0, WIDTH)[None, :]
     offsets, real = rows * DIM + channels, (rows < count) & (channels < DIM)
     log_offsets = rows % heads * tokens + rows // heads
-    tl.extra.cuda.gdc_launch_dependents()
-    tl.extra.cuda.gdc_wait()
+    if OVERLAPS:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
     if lse is not None:
         each = tl.arange(0, MOST_PARTS)[None, :]
         logs = tl.load(partial_lse + each * count + log_offsets, (rows < count) & (each < parts), float("-inf"))
