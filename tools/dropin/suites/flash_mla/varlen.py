@@ -27,6 +27,10 @@ def varlen_problem(arguments: dict[str, Any], grad: Tensor | None, packing: Pack
     lse = Tolerance(torch.float32, 1e-6, 2.01 / 65536, 1e-7, may_be_infinite=True)
     function = "_".join(filter(None, ("flash_attn_varlen", packing, "func")))
     problem = Problem(function, arguments, {"out": tolerance, "lse": lse}, precision=dtype, fast=fast)
+    tensors = [arguments[name] for name in names]
+    sizes = [size for x in tensors for size in (x.storage_offset(), *x.stride()[:2], x.shape[2])]
+    is_aligned = all(size % 8 == 0 for size in (*sizes, arguments.get("head_dim_qk", 0)))
+    problem.on_ampere = [{"ampere"}] if is_aligned else [{"ampere"}, {"portable"}]
     if grad is not None:
         for name in names:
             # FlashMLA has no gradients for grouped heads. A KV head's are sums of several that its bound is for.

@@ -11,7 +11,7 @@ from .._runtime import AnyTensor, Operand, Operation, Paths, Plan, packed
 from .arguments import KvPacked, QkvPacked, Separate
 from .calls import Backward, Call, Forward
 
-_PATHS = Paths(__package__, "hopper", "portable")
+_PATHS = Paths(__package__, "hopper", "ampere", "portable")
 _CALL = "Tensor q, Tensor k, Tensor v, Tensor q_offsets, Tensor k_offsets, float scale, bool causal"
 
 torch.library.define(add_op_namespace_prefix("varlen"), f"({_CALL}) -> (Tensor, Tensor)")

@@ -1,0 +1,1 @@
+"""Variable-length attention in Gluon, for NVIDIA's cards without wgmma."""

@@ -1,0 +1,38 @@
+"""Which calls the warp-level kernels of variable-length attention take, and their tiles."""
+
+from typing import Any
+
+from ..._runtime import Device, Plan, is_aligned
+from ..calls import Backward, Forward
+from ..launches import Tiles, Tuned, plan_attention, plan_gradients, widths_of
+from .kernels import STAGES, attend_queries, differentiate_keys, differentiate_queries
+
+_REGISTERS = 200  # of a thread's, for sums, scores and own tensors
+
+
+def declines(work: Forward | Backward, device: Device) -> str | None:
+    for name, x in zip("qkv", work.call[:3], strict=True):
+        if x.shape[2] % 8 != 0 or not is_aligned(x):
+            return f"the rows of {name} do not start and end on multiples of 16 bytes"
+    return None
+
+
+def build(plan: Plan, work: Forward | Backward) -> None:
+    keys, values = widths_of(work.call)
+    both = keys + values
+    if isinstance(work, Forward):
+        # Two programs must fit on a multiprocessor.
+        has_room = both <= 256 and 2 * (STAGES.value * 64 * 2 * both + 1024) <= plan.device.shared_memory
+        plan_attention(plan, work, _tuned(attend_queries, 64 if has_room else 32 if both <= 448 else 16, values, keys))
+        return
+    step = 64 if both <= 128 else 32 if both <= 320 else 16
+    passes = [(both, keys, values)] if both <= 320 else [(keys, keys, values), (values, keys)]
+    of_keys = [_tuned(differentiate_keys, step, *widths) for widths in passes]
+    plan_gradients(plan, work, _tuned(differentiate_queries, step, keys, keys, values), of_keys)
+
+
+def _tuned(kernel: Any, step: int, sums: int, *own: int) -> Tuned:
+    """Given their widths, as many own tensors stay in registers as can: shared memory's bandwidth sets the pace."""
+    room = _REGISTERS - sums // 2 - step
+    resident = sum(sum(own[: last + 1]) // 4 <= room for last in range(len(own)))
+    return Tuned(kernel, Tiles(64, step, 4, 1), {"RESIDENT": resident})
