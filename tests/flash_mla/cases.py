@@ -384,7 +384,7 @@ SPILL_BUDGETS = {"latent_attention": (32, 175)}
 SPILL_BUDGETS |= dict.fromkeys(("attend_queries", "differentiate_queries", "differentiate_keys"), (0, 0))
 SPILL_BUDGETS |= dict.fromkeys(("attend_short", "differentiate_short", "clear_counter", "widen_queries"), (0, 0))
 SPILL_BUDGETS |= dict.fromkeys(("weigh_token", "merge_shares"), (0, 0))
-SPILL_BUDGETS |= {"differentiate_slab": (0, 0)}
+SPILL_BUDGETS |= {"scatter_tokens": (0, 32), "sum_query_gradient": (0, 0)}
 SPILL_BUDGETS |= {"attend_share": (40, 155)}
 
 WIDE_VARLEN = Varlen([(2, 2)], dims=WIDE)
@@ -440,14 +440,13 @@ def compiled_calls(kernel, path):
 def check_binary(binary):
     """Triton before 3.9 cannot give PTX a buffer's address, so the kernels work out where their buffers lie."""
     placed = {int(offset) for offset in re.findall(r"@global_smem, i\d+ (\d+)", binary.asm["llir"])}
-    if binary.name == "differentiate_slab":
-        tiles, barriers = 6 * 16384, 1024
-        own = min(offset for offset in placed if offset >= binary.metadata.shared - barriers)  # Triton's come last
-        assert min(placed - {0}) == tiles and own % 1024 == 0, sorted(placed)
-        assert own in {tiles + 2 * (rows * 144 + 128 * 128) + barriers for rows in (128, 128 + 3 * 64)}, (
-            "the barriers follow all other buffers"
-        )
-        assert "differentiate_slab_param_0[128]" in binary.asm["ptx"]
+    if binary.name == "scatter_tokens":
+        heads = 128 if binary.metadata.shared > 128 * 1024 else 64
+        tiles, rest = heads * 1024, heads * 1536
+        slots = rest + heads * 128 * (binary.metadata.shared > rest + heads * 128)
+        assert {tiles, rest, slots} <= placed, sorted(placed)
+        assert min(offset for offset in placed if offset > slots) >= slots + 1024, "Triton's own buffers come last"
+        assert "scatter_tokens_param_0[128]" in binary.asm["ptx"]
     if binary.name == "attend_share":
         assert 2 * (binary.metadata.shared + 1024) <= 228 * 1024, "two programs must fit on a multiprocessor"
     if binary.name == "latent_attention":

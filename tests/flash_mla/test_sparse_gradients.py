@@ -1,5 +1,7 @@
 """kv's gradient is summed by atomics and need not repeat bitwise, so it cannot join the shared parity cases."""
 
+from importlib import import_module
+
 import pytest
 import torch
 
@@ -18,6 +20,7 @@ CASES = {
     "fp16-d512": trained(2, 17, 512, 40, dtype=torch.float16, scale=-0.3),
     "kv-alone": Prefill(2, 3, 512, 20, sink=False, strides="unaligned", differentiated=("kv",)),
     "sink-alone": Prefill(4, 15, 512, 20, differentiated=("attn_sink",)),
+    "long-list": trained(1, 2, 512, 2200, s_kv=40, invalid=False),
     "k0": trained(2, 3, 576, 0),
     "no-keys": trained(2, 3, 576, 5, s_kv=0),
 }
@@ -31,6 +34,7 @@ GPU_CASES = {
     "many-q-alone": Prefill(150, 16, 576, 300, differentiated=("q",)),
     "many-kv-alone": Prefill(150, 100, 576, 500, 16384, differentiated=("kv",)),
     "many-d512-h5": trained(150, 5, 512, 900, 100000, lengths="ragged"),
+    "many-long-lists": trained(150, 64, 576, 4500, 20000, lengths="ragged"),
     "several-rounds": trained(600, 128, 576, 2048, 32768),
 }
 
@@ -48,8 +52,9 @@ def test_gradients_match_the_reference(mla, device, path, name):
 
 
 def test_rounds_may_have_one_token_and_passes_one_block_or_none(mla, device, path, monkeypatch, fresh_plans):
-    for name in ("SCRATCH_PER_MULTIPROCESSOR", "RESIDENT_BYTES", "MIN_BLOCKS_PER_PASS"):
-        monkeypatch.setattr(mla.latent_backward.launches, name, 1)
+    monkeypatch.setattr(mla.latent_backward.launches, "SCRATCH_PER_MULTIPROCESSOR", 1)
+    for name in ("RESIDENT_BYTES", "MIN_BLOCKS_PER_PASS"):
+        monkeypatch.setattr(import_module(f"{mla.__name__}.latent_backward.portable.plan"), name, 1)
     problem = make_problem("rounds", trained(3, 128 if device == "cuda" else 16, 576, 140, s_kv=50), mla, device)
     with taking(path), poisoned_allocations():
         judge(mla, problem, problem.call(mla))

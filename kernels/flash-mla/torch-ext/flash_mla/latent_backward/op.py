@@ -7,9 +7,8 @@ from torch import Tensor
 from torch._prims_common import alert_not_deterministic
 
 from .._ops import add_op_namespace_prefix
-from .._runtime import AnyTensor, Operand, Operation, Options, Paths, Plan, cdiv, packed
-from ..programs import rows_per_program
-from .gradients import fill_coefficients
+from .._runtime import AnyTensor, Operand, Operation, Paths, Plan, packed, unaligned, varying
+from .coefficients import Lines, plan_coefficients
 from .launches import Backward
 
 _PATHS = Paths(__package__, "hopper", "portable")
@@ -45,38 +44,28 @@ def _plan(plan: Plan, saved: Saved) -> tuple[Operand, Operand, Operand]:
     if saved.q.numel() == 0:
         plan.call(Tensor.zero_, dsink)
         return dq, dkv, dsink
-    grad = packed(saved.grad)
-    coefficients = _plan_coefficients(plan, saved, grad, dsink)
+    lines = _lines_of(saved)
     if saved.indices.shape[2] == 0 or dq.numel() + dkv.numel() == 0:
+        plan_coefficients(plan, lines)
         plan.call(Tensor.zero_, dq)
     else:
         keys = (saved.kv[:, 0], saved.indices[:, 0], saved.lengths)
-        _PATHS.build(plan, Backward(saved.q, *keys, saved.scale, grad, coefficients, dq, dkv))
+        _PATHS.build(plan, Backward(saved.q, *keys, saved.scale, lines, dq, dkv))
+    plan.call(torch.sum, lines.sink_terms, 0, out=dsink)
     return dq, dkv, dsink
 
 
-def _plan_coefficients(plan: Plan, saved: Saved, grad: Operand, dsink: Operand) -> Operand:
-    """Also fill the sink's gradient."""
-    lse, lines = saved.lse.contiguous(), rows_per_program(4, plan.device)
-    coefficients, sink_terms = lse.new_empty((*lse.shape, 3)), lse.new_empty(lse.shape)
-    plan.launch(
-        fill_coefficients,
-        (cdiv(lse.numel(), lines),),
-        Options(),
-        grad=grad,
-        out=saved.out.contiguous(),
+def _lines_of(saved: Saved) -> Lines:
+    lse = saved.lse.contiguous()
+    return Lines(
+        grad=packed(saved.grad),
+        out=packed(saved.out),
         lse=lse,
         lse_grad=saved.lse_grad.contiguous(),
-        sink=lse if saved.sink is None else saved.sink,
-        has_sink=int(saved.sink is not None),
-        line_count=lse.numel(),
-        heads=lse.shape[1],
-        coefficients=coefficients,
-        sink_terms=sink_terms,
-        BLOCK_LINES=lines,
+        sink=unaligned(lse if saved.sink is None else saved.sink),
+        has_sink=varying(int(saved.sink is not None)),
+        sink_terms=lse.new_empty(lse.shape),
     )
-    plan.call(torch.sum, sink_terms, 0, out=dsink)
-    return coefficients
 
 
 _BACKWARD = Operation(

@@ -10,7 +10,7 @@ less g * dot(grad, out). Scratch is [tokens, blocks of keys, weights then slopes
 beyond a token's last key are neither written nor read, and the rest of that key's block is finite but meaningless.
 
 Atomics run at half speed beyond L2. So each token's keys are first ordered by the part of kv that they lie in, and
-the whole round adds to one part of kv's gradient, in one *pass*, before it turns to the next.
+programs that run together add to the same part of kv's gradient. A *pass* takes one share of every token's keys.
 """
 
 from typing import Any, NamedTuple
@@ -28,8 +28,8 @@ class Round(NamedTuple):
     first: Any  # token
     heads: Any
     padded_heads: Any
-    topk: Any
-    ordered: Any  # [s_q, topk]: each token's valid indices, from `order_indices`
+    blocks: Any  # the most that a token may have
+    ordered: Any  # [s_q, blocks * KEY_BLOCK], from `order_indices`
     counts: Any
     scratch: Any
 
@@ -50,8 +50,8 @@ def find_task(current: Round, tile: tl.tensor, BLOCK_HEADS: tl.constexpr) -> Tas
     head_tiles = current.padded_heads // BLOCK_HEADS
     in_round, first_head = (tile // head_tiles).to(tl.int64), tile % head_tiles * BLOCK_HEADS
     token, plane = current.first + in_round, current.padded_heads.to(tl.int64) * KEY_BLOCK
-    weights = current.scratch + in_round * tl.cdiv(current.topk, KEY_BLOCK) * 2 * plane + first_head * KEY_BLOCK
-    slots, count = current.ordered + token * current.topk, tl.load(current.counts + token)
+    weights = current.scratch + in_round * current.blocks * 2 * plane + first_head * KEY_BLOCK
+    slots, count = current.ordered + token * current.blocks * KEY_BLOCK, tl.load(current.counts + token)
     return Task(token, first_head, slots, count, weights, plane)
 
 
@@ -62,9 +62,9 @@ def read_slots(task: Task, positions: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def in_pass(task: Task) -> Task:
-    """The grid's third axis counts passes, each of which takes the next share of every token's blocks."""
-    blocks, number, passes = tl.cdiv(task.count, KEY_BLOCK), tl.program_id(2), tl.num_programs(2)
+def in_pass(task: Task, number: tl.tensor, passes: tl.tensor) -> Task:
+    """Each pass takes the next share of every token's blocks."""
+    blocks = tl.cdiv(task.count, KEY_BLOCK)
     begin, end = blocks * number // passes, blocks * (number + 1) // passes
     count = tl.maximum(tl.minimum(task.count, end * KEY_BLOCK) - begin * KEY_BLOCK, 0)
     return Task(task.token, task.first_head, task.slots + begin * KEY_BLOCK, count, weights_at(task, begin), task.plane)
@@ -84,10 +84,3 @@ def weigh_pairs(
     # No key's score is above lse, but that of a block's padding, which reads as zeros, may be.
     shares = tl.exp2(tl.minimum(dots * (scale * LOG2E) - logs, 0.0))
     return shares * gates, shares * (products * gates + offsets)
-
-
-@triton.jit
-def read_coefficients(coefficients: tl.tensor, lines: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, ...]:
-    """The base-2 lse, the gate and the offset of each head."""
-    each = coefficients + 3 * lines
-    return tl.load(each, live, 0.0), tl.load(each + 1, live, 0.0), tl.load(each + 2, live, 0.0)

@@ -1,15 +1,16 @@
 """Which calls the Hopper kernels of sparse prefill's gradients take, and their launches."""
 
-from functools import partial
-
 from ..._runtime import Descriptor, Device, Operand, Options, Plan, Strided, cdiv, varying
 from ...latent.hopper.memory import PANELS
 from ...latent.persistent.reach import unreachable
-from ..gradients import SLABS
-from ..launches import RESIDENT_BYTES, Backward, Step, count_passes, parts_to_fit_l2, plan_rounds, query_gradient_alone
+from ..launches import Backward, cut_rounds
 from ..rounds import KEY_BLOCK, Round
-from .slab import differentiate_slab
+from .keys import scatter_tokens
+from .queries import sum_query_gradient
+from .scatterer import Work
 from .weights import weigh_token
+
+_VISITS_TO_PREFETCH = 4  # to a key, on average, while each program takes one token
 
 
 def declines(call: Backward, device: Device) -> str | None:
@@ -17,19 +18,15 @@ def declines(call: Backward, device: Device) -> str | None:
 
 
 def build(plan: Plan, call: Backward) -> None:
-    # A program that sums q's gradient must see all of a token's keys. So L2 is first spared by running fewer slabs
-    # together, although those share their tiles through it, and only then by passes.
-    parts = parts_to_fit_l2(call)
-    passes = 1 if 4 * call.kv.numel() <= SLABS.value * RESIDENT_BYTES else count_passes(call, cdiv(parts, 2))
-    together = SLABS.value if parts <= passes else 2 if parts <= 2 * passes else 1
+    heads = 64 if call.q.shape[1] <= 64 else 128
     wants_q, wants_kv = bool(call.dq.numel() > 0), bool(call.dkv.numel() > 0)
-    fuses = wants_q and wants_kv and bool(passes == 1)
-    steps: list[Step] = [_fill_round]
-    if wants_q and not fuses:
-        steps.append(query_gradient_alone)
-    if wants_kv:
-        steps.append(partial(_differentiate_slabs, together, passes, call.dq if fuses else None))
-    plan_rounds(plan, call, 64 if call.q.shape[1] <= 64 else 128, passes, steps)
+    for current, tokens in cut_rounds(plan, call, heads):
+        tiles = tokens * (current.padded_heads // heads)
+        _weigh(plan, call, current, tiles, heads)
+        if wants_kv:
+            _scatter(plan, call, current, tiles, heads)
+        if wants_q:
+            _sum(plan, call, current, tiles, heads, overlaps=wants_kv)
 
 
 def _in_eights(x: Operand) -> Strided:
@@ -37,39 +34,51 @@ def _in_eights(x: Operand) -> Strided:
     return Strided(x, varying(tuple(stride // 8 for stride in x.stride()[:-1])))
 
 
-def _fill_round(plan: Plan, call: Backward, current: Round, tokens: int) -> None:
-    weighers = min(current.padded_heads // 64, 2)
+def _weigh(plan: Plan, call: Backward, current: Round, tiles: int, heads: int) -> None:
     plan.launch(
         weigh_token,
-        (tokens * (current.padded_heads // (64 * weighers)),),
-        Options(warps=4, registers=168 if weighers == 2 else 232),
+        (tiles,),
+        Options(warps=4, registers=168 if heads == 128 else 232),
         current=varying(current),
         scale=call.scale,
         q=_in_eights(call.q),
         kv=_in_eights(call.kv),
-        grad=call.grad,
-        coefficients=call.coefficients,
+        given=call.lines,
         PANEL_COUNT=call.q.shape[2] // 64,
-        WEIGHERS=weighers,
+        WEIGHERS=heads // 64,
     )
 
 
-def _differentiate_slabs(
-    together: int, passes: int, dq: Operand | None, plan: Plan, call: Backward, current: Round, tokens: int
-) -> None:
-    heads = min(current.padded_heads, 128)
+def _scatter(plan: Plan, call: Backward, current: Round, tiles: int, heads: int) -> None:
+    """Each program gets as many items as the next. Multiprocessors that are left over start on q's gradient."""
+    multiprocessors = plan.device.multiprocessors
+    passes = multiprocessors // tiles if tiles < multiprocessors else 1
+    programs = cdiv(tiles * passes, cdiv(tiles * passes, multiprocessors))
+    is_dense = tiles >= multiprocessors and programs * call.indices.shape[1] >= _VISITS_TO_PREFETCH * call.kv.shape[0]
     plan.launch(
-        differentiate_slab,
-        (tokens * (current.padded_heads // heads * together), SLABS.value // together, passes),
+        scatter_tokens,
+        (programs,),
         Options(warps=4, registers=168),
         scratch=Descriptor(current.scratch.view(-1, KEY_BLOCK.value), [heads, KEY_BLOCK.value], PANELS.value),
-        current=varying(current),
+        work=varying(Work(current, tiles, passes)),
         scale=call.scale,
         q=_in_eights(call.q),
-        kv=_in_eights(call.kv),
-        grad=call.grad,
-        dq=dq,
+        grad=call.lines.grad,
         dkv=call.dkv,
-        together=varying(together),
+        prefetched=varying(call.dkv.numel() // programs if is_dense else 0),
         HEAD_DIM=call.q.shape[2],
+    )
+
+
+def _sum(plan: Plan, call: Backward, current: Round, tiles: int, heads: int, overlaps: bool) -> None:
+    plan.launch(
+        sum_query_gradient,
+        (2 * tiles,),
+        Options(warps=4, registers=168, overlaps=overlaps),
+        current=varying(current),
+        scale=call.scale,
+        kv=_in_eights(call.kv),
+        dq=call.dq,
+        HEAD_DIM=call.q.shape[2],
+        HEADS=heads,
     )

@@ -1,21 +1,23 @@
-"""Who signals what in the two kernels. No other file knows of phases.
+"""Who signals what in the three kernels. No other file knows of phases.
 
-`weigh_token` has a loader and one or two weighers. They share one block of keys, whose every panel of 64 channels has
-two barriers, each of which passes one phase for each block:
+`weigh_token` and `sum_query_gradient` each have a warpgroup that loads, and one or two that read. A `Guard` watches
+their buffers: in the first the panels of one block of keys, and in the second a ring of blocks.
 
-| Barrier | Signalled by | Awaited by |
+| Barrier of a buffer | Signalled by | Awaited by |
 |---|---|---|
-| `loaded` | Each of the loader's threads, when its copies have landed: `announce_panel` | Weighers: `await_panel` |
-| `released` | One thread of each weigher, after its products: `release_panel` | The loader: `claim_panel` |
+| `loaded` | Each of the loading threads, when its copies have landed: `announce` | Readers: `await_loaded` |
+| `released` | One thread of each reader, after its products: `release` | The loading threads: `claim` |
 
-In `differentiate_slab` each block's tiles of weights and slopes pass through a ring of stages:
+In `scatter_tokens` each block's weights, slopes and slots pass through a ring of stages. Blocks are numbered from the
+program's start.
 
 | Barrier of a stage | Signalled by | Awaited by |
 |---|---|---|
-| fetched | The gatherer, and the bytes of its loads: `fetch_tiles` | It and the block's scatterer: `await_tiles` |
-| released | Each warp of the block's scatterer: `release_tiles` | The gatherer: `await_release` |
+| fetched | The loader, and the bytes of its loads: `fetch_tiles` | Both scatterers: `await_tiles` |
+| released | Each warp of both scatterers: `release_tiles` | The loader: `fetch_tiles` |
 
-Each stage has a *fetched* barrier for each scatterer, which could not otherwise tell its own phase from the one before.
+The scatterers also take *turns* with their atomics, at two of the hardware's named barriers that Triton leaves free.
+They would otherwise stay in step, and both multiply at once. The second ends a turn before either has one.
 """
 
 from typing import NamedTuple
@@ -25,78 +27,76 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, shared_memory_descriptor, tensor
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
-from ..._runtime.gluon import address_of, sync_warps
+from ..._runtime.gluon import sync_warps
 from ..._runtime.ptx import run
 from ..._runtime.ring import new_barriers
 from ...latent.hopper.barriers import Gate, arrive_by_warp, initialisation, pass_gate
 from ..rounds import KEY_BLOCK
 
-THREADS = constexpr(gl.BlockedLayout([1], [32], [4], [0]))
-STAGES = constexpr(3)
+STAGES = constexpr(2)
 
 
-class Block(NamedTuple):
-    """Each has an entry for every panel."""
+class Guard(NamedTuple):
+    """Each has an entry for every buffer."""
 
-    keys: shared_memory_descriptor
     loaded: shared_memory_descriptor
     released: shared_memory_descriptor
 
 
 @gluon.jit
-def guarded(keys: shared_memory_descriptor, WEIGHERS: constexpr) -> Block:
-    PANEL_COUNT: constexpr = keys.shape[0]
-    return Block(keys, new_barriers(PANEL_COUNT, 128), new_barriers(PANEL_COUNT, WEIGHERS))
+def new_guard(BUFFERS: constexpr, READERS: constexpr) -> Guard:
+    return Guard(new_barriers(BUFFERS, 128), new_barriers(BUFFERS, READERS))
 
 
 @gluon.jit
-def claim_panel(block: Block, PANEL: constexpr, number: tensor) -> None:
-    """`number` counts the token's blocks. A new barrier counts as having passed phase 1."""
-    mbarrier.wait(block.released.index(PANEL), number & 1 ^ 1)
+def claim(guard: Guard, buffer: tensor, lap: tensor) -> None:
+    """`lap` counts the buffer's earlier uses. A new barrier counts as having passed phase 1."""
+    mbarrier.wait(guard.released.index(buffer), lap & 1 ^ 1)
 
 
 @gluon.jit
-def announce_panel(block: Block, PANEL: constexpr) -> None:
-    async_copy.mbarrier_arrive(block.loaded.index(PANEL), increment_count=False)
+def announce(guard: Guard, buffer: tensor) -> None:
+    async_copy.mbarrier_arrive(guard.loaded.index(buffer), increment_count=False)
 
 
 @gluon.jit
-def await_panel(block: Block, PANEL: constexpr, number: tensor) -> None:
-    mbarrier.wait(block.loaded.index(PANEL), number & 1)
+def await_loaded(guard: Guard, buffer: tensor, lap: tensor) -> None:
+    mbarrier.wait(guard.loaded.index(buffer), lap & 1)
 
 
 @gluon.jit
-def release_panel(block: Block, PANEL: constexpr) -> None:
+def release(guard: Guard, buffer: tensor) -> None:
     sync_warps()  # one thread arrives for all four warps
-    mbarrier.arrive(block.released.index(PANEL))
+    mbarrier.arrive(guard.released.index(buffer))
 
 
 class Tiles(NamedTuple):
-    buffers: shared_memory_descriptor  # each stage's weights and slopes; the kernel's largest buffer
-    barriers: tensor  # an address
-    first_row: tensor  # of the token's, among the rows of scratch
-    padded_heads: tensor
-    blocks: tensor
+    buffers: shared_memory_descriptor  # each stage's weights and slopes
+    slots: shared_memory_descriptor  # a row for each stage; the barriers follow
+    buffers_address: tensor
+    slots_address: tensor
 
 
-_FETCHED = constexpr(2 * STAGES.value)
-_INITIALISE = initialisation({8 * i: 1 if i < _FETCHED.value else 4 for i in range(3 * STAGES.value)})
+class Stage(NamedTuple):
+    weights: shared_memory_descriptor
+    slopes: shared_memory_descriptor
+    slots: shared_memory_descriptor
+
+
+_SLOT_BYTES = constexpr(4 * KEY_BLOCK.value)
+_INITIALISE = initialisation({8 * i: 1 if i < STAGES.value else 8 for i in range(2 * STAGES.value)})
+
+
+@gluon.jit
+def _barrier(tiles: Tiles, index: tensor) -> tensor:
+    return tiles.slots_address + STAGES * _SLOT_BYTES + 8 * index
 
 
 @gluon.jit
 def initialise(tiles: Tiles) -> None:
-    run(_INITIALISE, "=r,r", (tiles.barriers,))
+    run(_INITIALISE, "=r,r", (_barrier(tiles, 0),))
     fence_async_shared()
-
-
-@gluon.jit
-def _fetched(tiles: Tiles, block: tensor) -> Gate:
-    return Gate(tiles.barriers + 8 * (block % _FETCHED), block // _FETCHED & 1)
-
-
-@gluon.jit
-def _released(tiles: Tiles, block: tensor) -> Gate:
-    return Gate(tiles.barriers + 8 * (_FETCHED + block % STAGES), block // STAGES & 1)
+    sync_warps()
 
 
 @gluon.constexpr_function
@@ -104,42 +104,51 @@ def _fetch(tile_bytes: int) -> str:
     """Unless the tiles are the first to leave L2, they push kv's gradient out of it.
 
     Gluon's own TMA has no eviction policy in Triton 3.6, and cannot give PTX a descriptor. This one is
-    `differentiate_slab`'s first parameter.
+    `scatter_tokens`' first parameter.
     """
     copies = "".join(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        f" [$2 + {i * tile_bytes}], [map, {{zero, ${4 + i}}}], [$3], policy;"
+        f" [$2 + {i * tile_bytes}], [map, {{zero, ${3 + i}}}], [$1], policy;"
         for i in range(2)
     )
     return (
-        "{ .reg .pred chosen; .reg .b64 map, policy; .reg .b32 zero; setp.ne.s32 chosen, $1, 0; @!chosen bra DONE;"
-        "mov.b64 map, differentiate_slab_param_0; cvta.param.u64 map, map; mov.b32 zero, 0;"
+        "{ .reg .pred chosen; .reg .b64 map, policy; .reg .b32 zero; elect.sync _|chosen, -1; @!chosen bra DONE;"
+        "mov.b64 map, scatter_tokens_param_0; cvta.param.u64 map, map; mov.b32 zero, 0;"
         "createpolicy.fractional.L2::evict_first.b64 policy;"
-        f"mbarrier.arrive.expect_tx.shared.b64 _, [$3], {2 * tile_bytes}; {copies} DONE: }}"
+        f"mbarrier.arrive.expect_tx.shared.b64 _, [$1], {2 * tile_bytes + _SLOT_BYTES.value}; {copies}"
+        f"cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$5], [$6], {_SLOT_BYTES.value}, [$1];"
+        "DONE: bar.warp.sync -1; }"
     )
 
 
 @gluon.jit
-def fetch_tiles(tiles: Tiles, block: tensor) -> None:
+def fetch_tiles(tiles: Tiles, number: tensor, row: tensor, padded_heads: tensor, slots: tensor) -> None:
+    """`row` is the weights' first in scratch."""
     BYTES: constexpr = 2 * tiles.buffers.shape[1] * KEY_BLOCK
-    chosen = ((gl.arange(0, 128, THREADS) == 0) & (block < tiles.blocks)).to(gl.int32)
-    stage = address_of(tiles.buffers, 0) + block % STAGES * (2 * BYTES)
-    row = tiles.first_row + 2 * block * tiles.padded_heads
-    run(_fetch(BYTES), "=r,r,r,r,r,r", (chosen, stage, _fetched(tiles, block).barrier, row, row + tiles.padded_heads))
+    stage = number % STAGES
+    pass_gate(Gate(_barrier(tiles, STAGES + stage), number // STAGES & 1 ^ 1))
+    targets = tiles.buffers_address + stage * (2 * BYTES), tiles.slots_address + stage * _SLOT_BYTES
+    operands = (_barrier(tiles, stage), targets[0], row, row + padded_heads, targets[1], slots)
+    run(_fetch(BYTES), "=r,r,r,r,r,r,l", operands)
 
 
 @gluon.jit
-def await_tiles(tiles: Tiles, block: tensor) -> gl.tuple:
-    """The block's weights and slopes."""
-    pass_gate(_fetched(tiles, block))
-    return tiles.buffers.index(block % STAGES * 2), tiles.buffers.index(block % STAGES * 2 + 1)
+def await_tiles(tiles: Tiles, number: tensor) -> Stage:
+    stage = number % STAGES
+    pass_gate(Gate(_barrier(tiles, stage), number // STAGES & 1))
+    return Stage(tiles.buffers.index(2 * stage), tiles.buffers.index(2 * stage + 1), tiles.slots.index(stage))
 
 
 @gluon.jit
-def release_tiles(tiles: Tiles, block: tensor) -> None:
-    arrive_by_warp(_released(tiles, block).barrier, True)
+def release_tiles(tiles: Tiles, number: tensor) -> None:
+    arrive_by_warp(_barrier(tiles, STAGES + number % STAGES), True)
 
 
 @gluon.jit
-def await_release(tiles: Tiles, block: tensor) -> None:
-    pass_gate(_released(tiles, block))
+def await_turn(ROLE: constexpr) -> None:
+    run("bar.sync $1, 256;", "=r,r", (gl.to_tensor(14 + ROLE),))
+
+
+@gluon.jit
+def end_turn(ROLE: constexpr) -> None:
+    run("bar.arrive $1, 256;", "=r,r", (gl.to_tensor(15 - ROLE),))

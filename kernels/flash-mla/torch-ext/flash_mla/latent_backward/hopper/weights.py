@@ -18,17 +18,17 @@ from ...latent.hopper.gather import finish_copies
 from ...latent.hopper.memory import PANELS
 from ...latent.hopper.scorer import QUERY_OPERAND
 from ...latent.hopper.threads import HEADS, SCORES
+from ..coefficients import Lines, coefficients_of
 from ..rounds import (
     KEY_BLOCK,
     Round,
     Task,
     find_task,
-    read_coefficients,
     read_slots,
     weigh_pairs,
     weights_at,
 )
-from .protocol import Block, announce_panel, await_panel, claim_panel, guarded, release_panel
+from .protocol import Guard, announce, await_loaded, claim, new_guard, release
 
 LINES = constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 # What each thread stores: runs of 8 keys.
@@ -43,14 +43,17 @@ RUNS = constexpr(
 )
 
 
+class Block(NamedTuple):
+    keys: shared_memory_descriptor  # in panels
+    guard: Guard
+
+
 class Heads(NamedTuple):
     """One token's."""
 
     count: tensor
     queries: tensor
     stride: tensor  # of the queries, in 8 channels
-    grads: tensor
-    coefficients: tensor
 
 
 @gluon.jit
@@ -63,9 +66,9 @@ def _load(block: Block, task: Task, kv: Strided) -> None:
     for number in range(gl.cdiv(task.count, KEY_BLOCK)):
         starts, valid = kv.data + slots.to(gl.int64) * kv.strides[0] * 8 + channels, slots >= 0
         for panel in gl.static_range(PANEL_COUNT):
-            claim_panel(block, panel, number)
+            claim(block.guard, panel, number)
             start_load(block.keys.index(panel), starts + 64 * panel, valid)
-            announce_panel(block, panel)
+            announce(block.guard, panel)
             if panel == 0:
                 slots = read_slots(task, (number + 1) * KEY_BLOCK + positions)
     finish_copies()
@@ -87,37 +90,60 @@ def _store(target: tensor, x: tensor) -> None:
 
 
 @gluon.jit
-def _take_heads(heads: Heads, first: tensor, queries: shared_memory_descriptor) -> gl.tuple:
-    """Fill `queries`; return the panels of the gradients."""
-    PANEL_COUNT: constexpr = queries.shape[0]
-    head = first + gl.arange(0, 64, gl.SliceLayout(1, QUERY_OPERAND))[:, None]
-    starts = heads.grads + head.to(gl.int64) * 512 + gl.arange(0, 64, gl.SliceLayout(0, QUERY_OPERAND))[None, :]
-    grads = ()
-    for panel in gl.static_range(8):
-        grads += (gl.load(gl.multiple_of(starts + 64 * panel, [16, 16]), head < heads.count, 0.0),)
+def _start_rows(
+    panels: shared_memory_descriptor, data: tensor, stride: tensor, first: tensor, count: tensor, COUNT: constexpr
+) -> None:
+    """`stride` counts 8 channels."""
     head = first + gl.arange(0, 64, gl.SliceLayout(1, LINES))[:, None]
-    starts = heads.queries + head.to(gl.int64) * heads.stride * 8 + gl.arange(0, 64, gl.SliceLayout(0, LINES))[None, :]
-    for panel in gl.static_range(PANEL_COUNT):
-        start_load(queries.index(panel), gl.multiple_of(starts + 64 * panel, [16, 16]), head < heads.count)
+    starts = data + head.to(gl.int64) * stride * 8 + gl.arange(0, 64, gl.SliceLayout(0, LINES))[None, :]
+    for panel in gl.static_range(COUNT):
+        start_load(panels.index(panel), gl.multiple_of(starts + 64 * panel, [16, 16]), head < count)
+
+
+@gluon.jit
+def _take_heads(heads: Heads, given: Lines, task: Task, first: tensor, queries: shared_memory_descriptor) -> gl.tuple:
+    """Fill `queries`. Return the panels of the gradients, which pass through it first, and the coefficients."""
+    start = task.token * heads.count * 512
+    _start_rows(queries, given.grad + start, 512 // 8, first, heads.count, 8)
+    head = first + gl.arange(0, 64, gl.SliceLayout(1, RUNS))[:, None]
+    starts = given.out + start + head.to(gl.int64) * 512 + gl.arange(0, 64, gl.SliceLayout(0, RUNS))[None, :]
+    outs = ()
+    for panel in gl.static_range(8):
+        outs += (gl.load(starts + 64 * panel, head < heads.count, 0.0),)
+    finish_copies()
+    sync_warps()
+    operands, deltas = (), 0.0
+    for panel in gl.static_range(8):
+        deltas += gl.sum(queries.index(panel).load(RUNS).to(gl.float32) * outs[panel].to(gl.float32), 1)
+    sync_warps()  # or ptxas would load the operands early, and spill
+    for panel in gl.static_range(8):
+        operands += (queries.index(panel).load(QUERY_OPERAND),)
+    sync_warps()
+    _start_rows(queries, heads.queries, heads.stride, first, heads.count, queries.shape[0])
+    head, deltas = first + gl.arange(0, 64, HEADS), gl.convert_layout(deltas, HEADS, assert_trivial=True)
+    logs, gates, offsets = coefficients_of(given, task.token * heads.count + head, head, head < heads.count, deltas)
     finish_copies()
     fence_async_shared()
     sync_warps()
-    return grads
+    return operands, (logs[:, None], gates[:, None], offsets[:, None])
 
 
 @gluon.jit
 def _weigh(
-    block: Block, queries: shared_memory_descriptor, task: Task, heads: Heads, scale: tensor, WEIGHER: constexpr
+    block: Block,
+    queries: shared_memory_descriptor,
+    task: Task,
+    heads: Heads,
+    given: Lines,
+    scale: tensor,
+    WEIGHER: constexpr,
 ) -> None:
     PANEL_COUNT: constexpr = block.keys.shape[0]
-    first = task.first_head + 64 * WEIGHER
-    head = first + gl.arange(0, 64, HEADS)[:, None]
-    coefficients = read_coefficients(heads.coefficients, head, head < heads.count)
-    grads = _take_heads(heads, first, queries)
+    grads, coefficients = _take_heads(heads, given, task, task.first_head + 64 * WEIGHER, queries)
     for number in range(uniform(gl.cdiv(task.count, KEY_BLOCK))):
         dots, products = gl.zeros([64, 64], gl.float32, SCORES), gl.zeros([64, 64], gl.float32, SCORES)
         for panel in gl.static_range(PANEL_COUNT):
-            await_panel(block, panel, number)
+            await_loaded(block.guard, panel, number)
             keys = block.keys.index(opaque(panel)).permute((1, 0))
             dots = warpgroup_mma(queries.index(opaque(panel)), keys, dots, use_acc=panel > 0, is_async=True)
             if panel > 0:
@@ -125,9 +151,9 @@ def _weigh(
             if panel < 8:
                 products = warpgroup_mma(grads[panel], keys, products, use_acc=panel > 0, is_async=True)
             if panel > 0:
-                release_panel(block, panel - 1)
+                release(block.guard, panel - 1)
         dots, products = warpgroup_mma_wait(0, deps=[dots, products])
-        release_panel(block, PANEL_COUNT - 1)
+        release(block.guard, PANEL_COUNT - 1)
         weights, slopes = weigh_pairs(dots, products, scale, coefficients)
         target = weights_at(task, number) + 64 * WEIGHER * KEY_BLOCK
         _store(target, weights)
@@ -140,28 +166,28 @@ def weigh_token(
     scale: tensor,
     q: Strided,
     kv: Strided,
-    grad: tensor,
-    coefficients: tensor,
+    given: Lines,
     PANEL_COUNT: constexpr,
     WEIGHERS: constexpr,
 ) -> None:
     """Strides count 8 channels."""
     DTYPE: constexpr = q.data.dtype.element_ty
     task = find_task(current, gl.program_id(0), 64 * WEIGHERS)
-    line, first_query = task.token * current.heads, q.data + task.token * q.strides[0] * 8
-    own = Heads(current.heads, first_query, q.strides[1], grad + line * 512, coefficients + 3 * line)
+    own = Heads(current.heads, q.data + task.token * q.strides[0] * 8, q.strides[1])
     keys = gl.allocate_shared_memory(DTYPE, [PANEL_COUNT, 64, 64], PANELS)
     queries = gl.allocate_shared_memory(DTYPE, [PANEL_COUNT, 64, 64], PANELS)
-    block = guarded(keys, WEIGHERS)
+    block = Block(keys, new_guard(PANEL_COUNT, WEIGHERS))
     if WEIGHERS == 1:
-        gl.warp_specialize([(_load, (block, task, kv)), (_weigh, (block, queries, task, own, scale, 0))], [4], [232])
+        gl.warp_specialize(
+            [(_load, (block, task, kv)), (_weigh, (block, queries, task, own, given, scale, 0))], [4], [232]
+        )
     else:
         more_queries = gl.allocate_shared_memory(DTYPE, [PANEL_COUNT, 64, 64], PANELS)
         gl.warp_specialize(
             [
                 (_load, (block, task, kv)),
-                (_weigh, (block, queries, task, own, scale, 0)),
-                (_weigh, (block, more_queries, task, own, scale, 1)),
+                (_weigh, (block, queries, task, own, given, scale, 0)),
+                (_weigh, (block, more_queries, task, own, given, scale, 1)),
             ],
             [4, 4],
             [232, 232],

@@ -1,22 +1,61 @@
 """The launches that fill a round's scratch, and that add it to kv's gradient."""
 
-from ..._runtime import Options, Plan, Strided, next_power_of_2, varying
-from ..gradients import SLABS
-from ..launches import Backward, count_passes, most_heads, parts_to_fit_l2, plan_rounds, query_gradient_alone
-from ..rounds import Round
-from .keys import add_key_gradients
+from ..._runtime import Device, Operand, Options, Plan, Strided, cdiv, next_power_of_2, varying
+from ..coefficients import plan_coefficients
+from ..launches import Backward, cut_rounds
+from ..rounds import KEY_BLOCK, Round
+from .gradients import add_key_gradients, store_query_gradient
 from .weights import weigh_block
+
+RESIDENT_BYTES = 20 << 20  # of kv's gradient: what stays in L2 while the weights stream through
+MIN_BLOCKS_PER_PASS = 6  # each pass loads the queries again
+_SLAB = 128
 
 
 def build(plan: Plan, call: Backward) -> None:
-    wanted = [
-        step for step, gradient in ((query_gradient_alone, call.dq), (_add_round, call.dkv)) if gradient.numel() > 0
-    ]
+    coefficients = plan_coefficients(plan, call.lines)
     heads = min(max(next_power_of_2(call.q.shape[1]), 16), most_heads(plan.device))
-    plan_rounds(plan, call, heads, count_passes(call, parts_to_fit_l2(call)), [_fill_round, *wanted])
+    for current, tokens in cut_rounds(plan, call, heads):
+        _fill_round(plan, call, coefficients, current, tokens)
+        if call.dq.numel() > 0:
+            _query_gradient(plan, call, current, tokens)
+        if call.dkv.numel() > 0:
+            _add_round(plan, call, current, tokens)
 
 
-def _fill_round(plan: Plan, call: Backward, current: Round, tokens: int) -> None:
+def most_heads(device: Device) -> int:
+    """How many a program of the two gradients may take."""
+    return 128 if device.arch == "sm_90" else 64
+
+
+def parts_to_fit_l2(call: Backward) -> int:
+    """Into how many kv's gradient must be cut."""
+    return max((4 * call.kv.numel() + RESIDENT_BYTES // 2) // RESIDENT_BYTES, 1)
+
+
+def count_passes(call: Backward, parts: int) -> int:
+    return max(min(parts, cdiv(call.indices.shape[1], KEY_BLOCK.value) // MIN_BLOCKS_PER_PASS, 16), 1)
+
+
+def _query_gradient(plan: Plan, call: Backward, current: Round, tokens: int) -> None:
+    device, heads = plan.device, min(current.padded_heads, most_heads(plan.device))
+    # Gathering keys by index takes two stages for each of their buffers.
+    stages = 5 if device.arch == "sm_90" else 2 if device.backend == "hip" else 3
+    plan.launch(
+        store_query_gradient,
+        (tokens * (current.padded_heads // heads * 512 // _SLAB),),
+        Options(warps=max(heads // 16, 4), stages=stages),
+        current=varying(current),
+        scale=call.scale,
+        kv=Strided.of_rows(call.kv),
+        dq=call.dq,
+        HEAD_DIM=call.q.shape[2],
+        BLOCK_HEADS=heads,
+        SLAB=_SLAB,
+    )
+
+
+def _fill_round(plan: Plan, call: Backward, coefficients: Operand, current: Round, tokens: int) -> None:
     heads, blocks = min(current.padded_heads, 64), current.scratch.shape[1]
     plan.launch(
         weigh_block,
@@ -26,8 +65,8 @@ def _fill_round(plan: Plan, call: Backward, current: Round, tokens: int) -> None
         scale=call.scale,
         q=Strided.of_rows(call.q),
         kv=Strided.of_rows(call.kv),
-        grad=call.grad,
-        coefficients=call.coefficients,
+        grad=call.lines.grad,
+        coefficients=coefficients,
         HEAD_DIM=call.q.shape[2],
         BLOCK_HEADS=heads,
     )
@@ -37,13 +76,14 @@ def _add_round(plan: Plan, call: Backward, current: Round, tokens: int) -> None:
     heads = min(current.padded_heads, most_heads(plan.device))
     plan.launch(
         add_key_gradients,
-        (tokens * (current.padded_heads // heads * SLABS.value), 1, count_passes(call, parts_to_fit_l2(call))),
+        (tokens * (current.padded_heads // heads * 512 // _SLAB), 1, count_passes(call, parts_to_fit_l2(call))),
         Options(warps=4, stages=1),
         current=varying(current),
         scale=call.scale,
         q=Strided.of_rows(call.q),
-        grad=call.grad,
+        grad=call.lines.grad,
         dkv=call.dkv,
+        SLAB=_SLAB,
         HEAD_DIM=call.q.shape[2],
         BLOCK_HEADS=heads,
     )

@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 
 from ..._runtime import Strided, address
+from ..coefficients import read_coefficients
 from ..rounds import (
     KEY_BLOCK,
     Round,
     find_task,
-    read_coefficients,
     read_slots,
     weigh_pairs,
     weights_at,
@@ -26,7 +26,7 @@ def weigh_block(
     HEAD_DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
 ) -> None:
-    blocks = tl.cdiv(current.topk, KEY_BLOCK)
+    blocks = current.blocks
     task, block = find_task(current, tl.program_id(0) // blocks, BLOCK_HEADS), tl.program_id(0) % blocks
     if block * KEY_BLOCK >= task.count:
         return
