@@ -102,6 +102,8 @@ GPU_PARITY = {
     **{f"full-short-{name}": Prefill(SHORT * 9 + (200,), **layer) for name, layer in _WIDE.items()},
     **{f"full-decode-{name}": Decode(301, tracked_rows=290, **layer) for name, layer in _WIDE.items()},
     **{f"full-prefill-d{d}": Prefill(_RAGGED, channels=d, activation="silu") for d in (128, 1000, 1002, 2048, 6144)},
+    "full-prefill-d6143": Prefill((700, 1, 0, 333), surplus=5, channels=6143, activation="silu"),
+    "full-prefill-d1537": Prefill((3000, 130), channels=1537, width=2, dtype=torch.float16, layout="sliced"),
     **{f"full-decode-b{b}-d{d}": Decode(b, channels=d) for b in (1, 17, 64, 257) for d in (128, 6144)},
     **{f"full-decode-d{d}": Decode(17, tracked_rows=9, channels=d) for d in (1000, 1001, 1002)},
     "full-verify": Prefill((4,) * 300, channels=6144),
@@ -223,6 +225,8 @@ GROWING = {
     "step-ring": lambda size: Step(size, 16, 1, ring=True, indexed=True),
 }
 
+STACK_BUDGETS = {}
+
 
 def compiled_calls(kernel, path):
     # Or the fused extend metadata would decline these CPU tensors. Compilation has a process of its own.
@@ -231,6 +235,7 @@ def compiled_calls(kernel, path):
         DecodeMetadata(4),
         ExtendMetadata(MIXED, 2),
         Prefill(MIXED, channels=1024),
+        Prefill((4096,), channels=1025),
         Prefill((1, 1), width=2, is_decode=True),
         Update(SHORT),
         Decode(4, tracked_rows=4, activation="silu"),

@@ -2,12 +2,14 @@
 
 import inspect
 from dataclasses import replace
+from importlib import import_module
 
 import pytest
 import torch
 
 from dropin.parity import compare_exactly
-from dropin.problem import OUTPUT_GRADIENT, judge
+from dropin.paths import watching_launches
+from dropin.problem import OUTPUT_GRADIENT, judge, poisoned_allocations
 from dropin.suites.sconv.cases import (
     AcceptDrafts,
     Decode,
@@ -128,11 +130,24 @@ def test_decode_equals_prefill_then_update(sconv, draw, dtype):
 
 def test_prefill_tile_of_large_calls(sconv, draw, monkeypatch, fresh_plans):
     """The interpreter is too slow for the sizes that choose it."""
-    tiles = sconv.portable.tiles
+    tiles = import_module(f"{sconv.__name__}.portable.tiles")
     tile = tiles.prefill_tile(1 << 14, 8, 6144, 2)
     monkeypatch.setattr(tiles, "prefill_tile", lambda *_: tile)
     problem = draw(Prefill((37, 9)))
     assert judge(sconv, problem, problem.call(sconv)) <= 1
+
+
+@pytest.mark.parametrize(("channels", "width"), [(69, 4), (67, 2)])
+def test_quads_of_odd_rows_give_the_same_bits(sconv, draw, monkeypatch, fresh_plans, channels, width):
+    """Only large calls choose that kernel."""
+    tiles = import_module(f"{sconv.__name__}.portable.tiles")
+    problem, launches = draw(Prefill((19, 0, 2, 9), surplus=1, channels=channels, width=width)), []
+    expected = problem.call(sconv)
+    fresh_plans()
+    monkeypatch.setattr(tiles, "skewed_tile", lambda *_: tiles.Tile(8, 512, 4))
+    with watching_launches(launches.append), poisoned_allocations():
+        assert_identical(problem.call(sconv), expected)
+    assert [launch.kernel.__name__ for launch in launches] == ["convolve_skewed"]
 
 
 @pytest.mark.gpu

@@ -8,10 +8,13 @@ import triton.language as tl
 from .._runtime import Options, Plan
 
 
-def launch(plan: Plan, kernel: Any, programs: int, warps: int, /, **arguments: Any) -> None:
+def launch(
+    plan: Plan, kernel: Any, programs: int, warps: int, registers: int | None = None, /, **arguments: Any
+) -> None:
     """The kernel also takes `OVERLAPS`, and calls `await_inputs` before it touches memory."""
     overlaps = plan.device.overlaps
-    plan.launch(kernel, (programs,), Options(warps=warps, overlaps=overlaps), **arguments, OVERLAPS=overlaps)
+    options = Options(warps=warps, registers=registers, overlaps=overlaps)
+    plan.launch(kernel, (programs,), options, **arguments, OVERLAPS=overlaps)
 
 
 @triton.jit

@@ -47,17 +47,25 @@ def load_taps(weight: tl.tensor, channels: tl.tensor, FORM: tl.constexpr, CHANNE
     else:
         wanted = (channel < channels) & (column < FORM.width)
     pieces = tl.load(weight + offsets, wanted, 0.0)
-    parts = (pieces.reshape(FORM.span // FORM.pack, THREADS, FORM.pack * COLUMNS).permute(1, 0, 2),)
-    for level in tl.static_range(tl.constexpr(FORM.halvings)):
-        evens, odds = (), ()
-        for i in tl.static_range(len(parts)):
-            even, odd = tl.split(parts[i].reshape(CHANNELS, COLUMNS >> (level + 1), 2))
-            evens, odds = evens + (even,), odds + (odd,)
-        parts = evens + odds
+    by_thread = pieces.reshape(FORM.span // FORM.pack, THREADS, FORM.pack * COLUMNS).permute(1, 0, 2)
+    parts = columns_of(by_thread, CHANNELS, FORM.halvings)
     taps = ()
     for i in tl.static_range(tl.constexpr(FORM.width)):
         taps = taps + (parts[i].reshape(1, CHANNELS).to(tl.float32),)
     return taps
+
+
+@triton.jit
+def columns_of(x: tl.tensor, ROWS: tl.constexpr, HALVINGS: tl.constexpr) -> tl.tuple:
+    """Of `x` seen as [ROWS, 2 ** HALVINGS], each [ROWS, 1]."""
+    parts = (x,)
+    for level in tl.static_range(HALVINGS):
+        evens, odds = (), ()
+        for i in tl.static_range(len(parts)):
+            even, odd = tl.split(parts[i].reshape(ROWS, 1 << (HALVINGS - level - 1), 2))
+            evens, odds = evens + (even,), odds + (odd,)
+        parts = evens + odds
+    return parts
 
 
 @triton.jit

@@ -9,6 +9,7 @@ class Tile(NamedTuple):
     rows: int
     channels: int
     warps: int
+    registers: int | None = None  # a limit, to fit more programs on a multiprocessor
 
     @property
     def span(self) -> int:
@@ -29,6 +30,12 @@ def prefill_tile(tokens: int, sequences: int, channels: int, item_size: int) -> 
     if tokens >= 16 * sequences and elements >= 3 << 20:
         return Tile(4, 512, 4)
     return Tile(2, 2048 // item_size, 4) if channels > 512 else Tile(2, 256, 4)
+
+
+def skewed_tile(tokens: int, sequences: int, channels: int) -> Tile | None:
+    """The starts of sequences and the ends of rows cost it more, so they must be few."""
+    is_long = tokens >= 32 * sequences and channels > 1024 and tokens * channels >= 1 << 21
+    return Tile(8, 512, 4, registers=72) if is_long else None
 
 
 def decode_tile(channels: int) -> Tile:

@@ -1,12 +1,15 @@
 """The one launch of prefill, and that of decode."""
 
-from ..._runtime import Operand, Plan, Strided, varying
+from typing import Any
+
+from ..._runtime import Operand, Plan, Strided, is_aligned, varying
 from ...portable import tiles
 from ...portable.launch import launch
 from ...portable.taps import form_of
 from ..op import Decode, Prefill
 from .decode import Tracking, decode
 from .prefill import Sequences, convolve_packed
+from .skewed import convolve_skewed, count_leftovers
 
 
 def build(plan: Plan, call: Prefill | Decode) -> None:
@@ -17,14 +20,21 @@ def build(plan: Plan, call: Prefill | Decode) -> None:
 
 
 def _prefill(plan: Plan, call: Prefill) -> None:
-    tokens, channels = call.x.shape[0], call.weight.shape[0]
-    tile = tiles.prefill_tile(tokens, call.slots.shape[0], channels, call.x.element_size())
+    tokens, sequences, channels = call.x.shape[0], call.slots.shape[0], call.weight.shape[0]
+    own_arguments: dict[str, Any]
+    if _suits_quads(call) and (tile := tiles.skewed_tile(tokens, sequences, channels)):
+        kernel, more_programs = convolve_skewed, sum(leftovers := count_leftovers(tokens, sequences, channels))
+        own_arguments = {"leftovers": varying(leftovers), "SKEW": channels % 4}
+    else:
+        tile = tiles.prefill_tile(tokens, sequences, channels, call.x.element_size())
+        kernel, more_programs, own_arguments = convolve_packed, 0, {"UNIT": _unit(call)}
     has_history = None if call.ignores_mask else _vector(call.cache_mask)
     launch(
         plan,
-        convolve_packed,
-        tile.programs(tokens, channels),
+        kernel,
+        tile.programs(tokens, channels) + more_programs,
         tile.warps,
+        tile.registers,
         x=Strided.of(call.x),
         weight=call.weight,
         cache=Strided.of(call.cache),
@@ -35,8 +45,16 @@ def _prefill(plan: Plan, call: Prefill) -> None:
         FORM=form_of(call.weight, tile.span, call.activation is not None, call.residual),
         TOKENS=tile.rows,
         CHANNELS=tile.channels,
-        UNIT=_unit(call),
+        **own_arguments,
     )
+
+
+def _suits_quads(call: Prefill) -> bool:
+    """Whether `convolve_skewed` can take it."""
+    x, (channels, width) = call.x, call.weight.shape
+    if channels % 2 == 0 or x.element_size() != 2 or width not in (2, 4) or not call.weight.is_contiguous():
+        return False
+    return x.stride(1) == 1 and x.stride(0) % 4 == channels % 4 and is_aligned(x, 0) and is_aligned(call.y, 0)
 
 
 def _unit(call: Prefill | Decode) -> int:

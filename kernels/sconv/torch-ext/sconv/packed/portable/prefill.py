@@ -65,12 +65,12 @@ def convolve_packed(
     else:
         for offset in range(0, tl.minimum(tokens - first, TOKENS).to(tl.int32), _BOUNDARY_TOKENS):
             token = first + offset + tl.arange(0, _BOUNDARY_TOKENS)[:, None]
-            inputs = _gather_inputs(x, cache, sequences, token, tokens, channel, in_range, KEPT)
+            inputs = gather_inputs(x, cache, sequences, token, tokens, channel, in_range, KEPT)
             tl.store(y + token * channels + channel, convolve(taps, inputs, None, FORM), (token < tokens) & in_range)
 
 
 @triton.jit
-def _gather_inputs(
+def gather_inputs(
     x: Strided,
     cache: Strided,
     sequences: Sequences,
