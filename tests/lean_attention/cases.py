@@ -149,7 +149,7 @@ _LATENT = {
     "mla-h128-short-e4m3": replace(latent(heads=128, kv_dtype=E4M3), lengths=_BATCHES["short"]),
     **{f"mla-h{h}-alone": replace(latent(heads=h), lengths=(20000,)) for h in (16, 96)},
     **{f"mla-h{h}-{scores}": latent(heads=h, scores=scores) for h in (16, 96) for scores in ("sharp", "rising")},
-    "mla-h96-tiny": replace(latent(heads=96), lengths=_BATCHES["tiny"]),
+    "mla-h64-tiny": replace(latent(heads=64), lengths=_BATCHES["tiny"]),
     "mla-h128-brief-e4m3": replace(latent(heads=128, kv_dtype=E4M3), lengths=(256, 0, 257, 3)),
     "mla-fp16-rising": latent(heads=64, dtype=FP16, scores="rising", index_dtype=torch.int64, out_dtype=FP32),
     "mla-e4m3-huge-queries": latent(kv_dtype=E4M3, query_unit=2.0**60),

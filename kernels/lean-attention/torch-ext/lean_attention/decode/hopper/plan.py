@@ -46,7 +46,7 @@ def _heads_in_a_tile(call: Call, device: Device) -> int:
 def _latent(call: Call, device: Device) -> Choice:
     given, lead = call.operands, call.out.shape[2]
     heads = _heads_in_a_tile(call, device)
-    tiling = Tiling(heads, whole_tokens=_WHOLE_TOKENS if call.group > 32 else 0)
+    tiling = Tiling(heads, whole_tokens=_WHOLE_TOKENS if call.group > 32 else None)
     # The registers of the scorer and the loader. The accumulator, with these warps, has all that are left.
     if heads < 64:
         options, roles = Options(warps=4, registers=168), (112, 168)

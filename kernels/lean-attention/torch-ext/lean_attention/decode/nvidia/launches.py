@@ -147,7 +147,7 @@ def _add_merge(plan: Plan, call: Call, choice: Choice, merged: Round, programs: 
                 options = options._replace(registers=32 if overlaps else None)
         else:
             kernel, count, form = merge_lean, programs, _widened(form, work.tile_heads // 8)
-            turns = 4 if choice.fills_registers else 1  # otherwise they would start in several waves, even with no work
+            turns = 4 if work.tile_heads == 64 else 1  # or they would start in several waves, even with no work
             form, count, arguments = form._replace(turns=turns), cdiv(programs, turns), arguments | {"owners": programs}
     grid = count, cdiv(heads, form.heads), cdiv(value_dim, form.channels)
     plan.launch(kernel, grid, options, outputs=outputs, **arguments, FORM=form)
