@@ -1,6 +1,7 @@
 """The choice of path, in the `_runtime` that every kernel shares."""
 
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -50,6 +51,15 @@ def test_an_override_brings_that_cards_shared_memory(runtime, target):
 
 def test_an_override_adds_no_shared_memory(runtime):
     assert runtime.device.acting_as(runtime.Device(*TARGETS["sm_86"]), "sm80").shared_memory == 101376
+
+
+def test_an_override_refuses_a_binary_that_the_card_could_not_load(runtime, monkeypatch):
+    monkeypatch.setenv("TRITON_OVERRIDE_ARCH", "sm86")
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(runtime.device, "describe_device", lambda _: runtime.Device(*TARGETS["sm_86"]))
+    monkeypatch.setattr(runtime.launch, "compiled", lambda _: SimpleNamespace(metadata=SimpleNamespace(shared=101377)))
+    with pytest.raises(triton.OutOfResources, match=r"101377.*101376"):
+        runtime.launch.launcher_of(None)
 
 
 def test_a_misspelt_override_is_refused(runtime):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from . import device as devices
 from .binaries import compiled, tensor_descriptor
 from .device import is_tested
 from .steps import Descriptor, Launch, rebuilt
@@ -45,6 +46,10 @@ def interpret(launch: Launch, grid: tuple[int, ...], *arguments: Any) -> None:
 def launcher_of(launch: Launch) -> Launcher:
     """Compile and load a launch's binary on the current device, unless that has been done."""
     binary = compiled(launch)
+    if triton.knobs.runtime.override_arch:  # Triton itself goes by the real card
+        limit = devices.describe_device(torch.device("cuda", torch.cuda.current_device())).shared_memory
+        if binary.metadata.shared > limit:
+            raise triton.OutOfResources(binary.metadata.shared, limit, "shared memory")
     if not hasattr(binary, "_dropin_launcher"):
         descriptors = _descriptors(tuple(launch.arguments.values()))
         loaded = _taking_tensor_maps(binary) if descriptors else binary
