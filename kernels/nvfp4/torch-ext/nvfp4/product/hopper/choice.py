@@ -130,7 +130,7 @@ def _in_tiles(layer: Layer, rows: int, whole: Tiles) -> Iterator[tuple[float, Ti
         for each in {cdiv(stages, splits) for splits in range(2, min(programs // rest, stages, _MOST_SPLITS) + 1)}:
             splits = cdiv(stages, each)
             products = max(layer.read_time, time_of(tiles - rest, stages) + time_of(rest * splits, each))
-            adding = 1.9 + 0.2e-6 * rest * splits * rows / row_tiles * 512
+            adding = 1.9 + 0.26e-6 * rest * splits * rows / row_tiles * 512
             yield start + products + adding, whole._replace(splits=splits, whole_tiles=tiles - rest)
 
 
