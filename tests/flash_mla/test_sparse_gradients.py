@@ -20,7 +20,7 @@ CASES = {
     "fp16-d512": trained(2, 17, 512, 40, dtype=torch.float16, scale=-0.3),
     "kv-alone": Prefill(2, 3, 512, 20, sink=False, strides="unaligned", differentiated=("kv",)),
     "sink-alone": Prefill(4, 15, 512, 20, differentiated=("attn_sink",)),
-    "long-list": trained(1, 2, 512, 2200, s_kv=40, invalid=False),
+    "long-list": trained(1, 16, 512, 2200, s_kv=40, invalid=False),
     "k0": trained(2, 3, 576, 0),
     "no-keys": trained(2, 3, 576, 5, s_kv=0),
 }

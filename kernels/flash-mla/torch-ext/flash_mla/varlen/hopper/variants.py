@@ -52,7 +52,7 @@ def for_attention(shape: Shape, device: Device) -> Variant:
     keys, values = _widths(shape.key_dim, shape.value_dim)
     has_room = values <= 192 and 3 * keys + 2 * values <= _TILE_BYTES // 256
     variant = Variant(shape.key_dim, shape.value_dim, 128, _choose_pack(shape), fewest_steps=1)
-    variant = variant._replace(short=_short_size(shape, 24, device))
+    variant = variant._replace(short=_short_size(shape, 16, device))
     if not has_room or _has_short_loops(shape):
         variant = variant._replace(step=64)
     # Starting and ending an item is mostly waiting, so where items are short and many, two programs take turns.
@@ -68,6 +68,8 @@ def for_attention(shape: Shape, device: Device) -> Variant:
 
 def _residents_of_lone_readers(shape: Shape, variant: Variant, device: Device) -> int:
     """A reader is quicker with a multiprocessor to itself, which a small call can afford. Otherwise 0."""
+    if shape.value_dim > 128:  # ptxas fits each product in the program's mean registers, of which there are then 128
+        return 0
     # Two readers do more in all, and long loops can be cut into parts for them.
     if shape.keys > 1024 and shape.queries * variant.pack > ROWS.value:
         return 0
