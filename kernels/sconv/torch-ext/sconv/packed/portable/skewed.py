@@ -85,11 +85,12 @@ def _convolve_quads(
 ) -> None:
     """`own` is each thread's first channel in a row that does not drift, as row `first` does not."""
     KEPT: tl.constexpr = FORM.width - 1
+    token = first + tl.arange(0, TOKENS)
+    has_rows = (token >= KEPT) & (token < tokens)
+    oldest_owner = tl.load(address(owners, (token - KEPT,)), has_rows, 0)
+    newest_owner = tl.load(address(owners, (token,)), has_rows, -1)
+
     is_inner, remaining = _is_inner(own, channels), tl.minimum(tokens - first, TOKENS).to(tl.int32)
-    is_whole = (first > 0) & (remaining == TOKENS)
-    oldest_owner = tl.load(address(owners, (first - KEPT,)), is_whole, 0)
-    newest_owner = tl.load(address(owners, (first + (TOKENS - 1),)), is_whole, -1)
-    # Requested before the owners arrive, so that the two waits overlap.
     rows, source = (), x.data + (first - KEPT) * x.strides[0] + own
     for i in tl.static_range(-KEPT, TOKENS):
         rows = rows + (_load_seven(source, is_inner & (first > 0 if i < 0 else i < remaining), i * SKEW & 3),)
@@ -99,14 +100,7 @@ def _convolve_quads(
         pointers = weight + (own + i) * FORM.width + tl.arange(0, FORM.width)[None, :]
         taps = taps + (columns_of(tl.load(pointers, is_inner), own.shape[0], FORM.halvings),)
 
-    settled = (1 << TOKENS) - 1  # a bit for each token whose inputs all lie in its own sequence
-    if oldest_owner != newest_owner:
-        token = first + tl.arange(0, TOKENS)
-        has_rows = (token >= KEPT) & (token < tokens)
-        owner = tl.load(address(owners, (token,)), has_rows, -1)
-        is_settled = tl.load(address(owners, (token - KEPT,)), has_rows, 0) == owner
-        settled = tl.sum(is_settled.to(tl.int32) << tl.arange(0, TOKENS))
-    wanted = tl.where(is_inner, settled, 0)
+    wanted = tl.where(is_inner, tl.sum((oldest_owner == newest_owner).to(tl.int32) << tl.arange(0, TOKENS)), 0)
     target = y + first * channels + own
     for i in tl.static_range(TOKENS):
         _store_quad(target, (wanted & (1 << i)) != 0, taps, rows[i : i + FORM.width], i * SKEW & 3, FORM)
