@@ -33,9 +33,12 @@ def prefill_tile(tokens: int, sequences: int, channels: int, item_size: int) -> 
 
 
 def skewed_tile(tokens: int, sequences: int, channels: int) -> Tile | None:
-    """The starts of sequences and the ends of rows cost it more, so they must be few."""
-    is_long = tokens >= 32 * sequences and channels > 1024 and tokens * channels >= 1 << 21
-    return Tile(8, 512, 4, registers=72) if is_long else None
+    """Starts of sequences and ends of rows cost it more work but less waiting, so a large call must have few."""
+    elements = tokens * channels
+    if tokens < 32 * sequences or channels <= 1024 or elements < 1 << 21:
+        return None
+    has_few = tokens >= 128 * sequences and channels > 4096
+    return Tile(8, 512, 4, registers=72) if has_few or elements < 3 << 22 else None
 
 
 def decode_tile(channels: int) -> Tile:
