@@ -387,6 +387,11 @@ SPILL_BUDGETS |= dict.fromkeys(("weigh_token", "merge_shares"), (0, 0))
 SPILL_BUDGETS |= {"scatter_tokens": (0, 32), "sum_query_gradient": (0, 0)}
 SPILL_BUDGETS |= {"attend_share": (40, 155)}
 
+STACK_BUDGETS = dict.fromkeys(("merge_partials", "merge_parts", "merge_splits"), (0, 0))
+STACK_BUDGETS |= {"attend_steps": (160, 0), "differentiate_queries": (144, 64), "differentiate_keys": (144, 64)}
+# On NVIDIA, the first two take only the calls that its Gluon paths decline.
+STACK_BUDGETS |= {"attend_split": (1120, 0), "attend_part": (400, 0), "add_key_gradients": (544, 0)}
+
 WIDE_VARLEN = Varlen([(2, 2)], dims=WIDE)
 ROPE_APART = [Dense([999], leftpad=[9], rope_apart=True), plain(1, 1, 16, 576, Scope(2048), rope_apart=True)]
 IN_ROUNDS = [
