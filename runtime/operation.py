@@ -23,7 +23,7 @@ from .plan import Plan
 from .replay import MISS, NEEDS_GRADIENTS, PLAIN_TENSORS, Run, runner, zeroed_results
 
 MOST_KEYS = 256
-MOST_PLANS_FOR_A_KEY = 64
+MOST_PLANS_FOR_A_KEY = 128
 # Plans that take turns stay where they are, or each would always be the last one tried.
 _NEAR_THE_FRONT = 6
 

@@ -48,7 +48,7 @@ def test_compiles(kernel_name, target, wanted_path, tmp_path):
             if launch["folder"] == "hopper":
                 on_oldest, on_later = cases_of(kernel_name).SPILL_BUDGETS[launch["name"]]
                 assert launch["spills"] <= (on_oldest if triton.__version__.startswith("3.6") else on_later), launch
-            elif hasattr(cases_of(kernel_name), "STACK_BUDGETS"):
+            else:
                 on_nvidia, on_amd = cases_of(kernel_name).STACK_BUDGETS.get(launch["name"], USUAL_STACK_BUDGET)
                 assert launch["stack"] <= (on_nvidia if backend == "cuda" else on_amd), launch
 

@@ -403,7 +403,8 @@ IN_ROUNDS = [
 def ampere_cases(arch):
     """V32 fills shared memory the furthest. To save time, one target stands for all in the other formats."""
     cases = [Prefill(1, 64, 576, 64), Decode(1, 1, 64, 576, Scope(2048)), DenseFp8(Dense([999]))]
-    cases += [Varlen([(2, 2)], dims=(256, 256)) if arch == "sm_120" else WIDE_VARLEN]
+    if arch != "sm_100":  # whose varlen is portable
+        cases += [Varlen([(2, 2)], dims=(256, 256)) if arch == "sm_120" else WIDE_VARLEN]
     if arch == "sm_89":
         cases += [*format_cases.COMPILED["hopper"], Decode(1, 1, 32, 512, Scope(64), ragged(64)), *ROPE_APART]
         cases += [Dense([999], 4, dtype=FP16, batch_invariant=True), IN_ROUNDS[0]]

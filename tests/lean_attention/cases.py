@@ -297,7 +297,7 @@ GROWING = {
 
 # The latent kernel spills between segments, and hardly within one.
 SPILL_BUDGETS = {"attend_latent": (20, 150)}
-STACK_BUDGETS = {"attend_lean": (96, 64)}
+STACK_BUDGETS = {"attend_lean": (96, 64), "merge_lean": (0, 64), "merge_splits": (0, 64)}
 
 
 def compiled_calls(kernel, path):

@@ -111,6 +111,15 @@ def test_changing_the_weights_before_the_backward_pass_is_noticed(layer, x):
         out.sum().backward()
 
 
+@pytest.mark.parametrize(("rows", "row_bytes"), [(99992, 120832), (1 << 20, 1000), (129, 1 << 22), (5000, 53687)])
+def test_no_chunk_takes_a_remainder_beyond_its_bound(nvfp4, rows, row_bytes):
+    chunks = import_module(".product.scratch", nvfp4.__name__).chunks_within(rows, row_bytes, 1 << 28)
+    parts = [range(rows)[chunk] for chunk in chunks]
+    assert [part.start for part in parts] + [rows] == [0] + [part.stop for part in parts]
+    assert all(part.start % 128 == 0 and 0 < len(part) <= len(parts[0]) for part in parts)
+    assert len(parts[0]) <= max((1 << 28) // row_bytes, 128)
+
+
 def test_chunks_share_their_scratch(nvfp4, draw, monkeypatch, fresh_plans):
     monkeypatch.setattr(nvfp4.product.op, "DECODED_ACTIVATION_BYTES", 40_000)
     monkeypatch.setattr(import_module(".product.portable.plan", nvfp4.__name__), "DECODED_WEIGHT_BYTES", 40_000)

@@ -163,6 +163,13 @@ def test_a_loss_on_lse_alone(vsa, draw, path, compile_whole, is_compiled):
     assert not dk[:, :, 1:].any() and not dv.any()
 
 
+def test_huge_scores_stay_finite_on_the_portable_path(vsa, draw):
+    problem = draw(cases.sparse(dim=128, dtype=torch.float16, differentiated=()))
+    with taking("portable"):
+        out = problem.call(vsa, **{name: torch.full_like(problem.arguments[name], 12000) for name in "qk"})[0]
+    assert out.isfinite().all()
+
+
 def test_nan_in_query_padding_stays_in_its_own_outputs(vsa, draw, path):
     problem = draw(cases.sparse(sizes=(64, 17), query_blocks=2))
     q, real = problem.arguments["q"].clone(), 64 + 17

@@ -30,7 +30,8 @@ def varlen_problem(arguments: dict[str, Any], grad: Tensor | None, packing: Pack
     tensors = [arguments[name] for name in names]
     sizes = [size for x in tensors for size in (x.storage_offset(), *x.stride()[:2], x.shape[2])]
     is_aligned = all(size % 8 == 0 for size in (*sizes, arguments.get("head_dim_qk", 0)))
-    problem.on_ampere = [{"ampere"}] if is_aligned else [{"ampere"}, {"portable"}]
+    has_tcgen05 = tensors[0].is_cuda and torch.cuda.get_device_capability()[0] in (10, 11)
+    problem.on_ampere = [{"ampere"}] if is_aligned and not has_tcgen05 else [{"ampere"}, {"portable"}]
     if grad is not None:
         for name in names:
             # FlashMLA has no gradients for grouped heads. A KV head's are sums of several that its bound is for.

@@ -4,18 +4,20 @@ import math
 
 import torch
 
-from .._runtime import Operand, Plan
-from ..layouts import Matrix, row_chunks
+from .._runtime import Operand, Plan, cdiv
+from ..layouts import TILE_ROWS, Matrix
 from ..quantization.dequantizer import decode
 from ..quantization.records import Decoding
 
 
 def chunks_within(rows: int, row_bytes: int, most_bytes: int) -> list[slice]:
-    """Chunks of about `most_bytes` at most. The longest comes first, so that the rest fit its scratch."""
+    """Chunks of `most_bytes` at most, or of one tile of scales. The first is the longest, so the rest fit there."""
     if rows * row_bytes < most_bytes:
         return [slice(0, None)]
-    chunks = row_chunks(rows, 1 + rows * row_bytes // most_bytes)
-    return sorted(chunks, key=lambda chunk: chunk.start - chunk.stop)
+    tiles = cdiv(rows, TILE_ROWS)
+    count = int(cdiv(tiles, max(most_bytes // (TILE_ROWS * row_bytes), 1)))
+    starts = [cdiv(tiles * chunk, count) * TILE_ROWS for chunk in range(count)]
+    return [slice(start, stop) for start, stop in zip(starts, [*starts[1:], rows], strict=True)]
 
 
 class Scratch:

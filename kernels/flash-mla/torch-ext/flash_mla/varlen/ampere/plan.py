@@ -11,6 +11,8 @@ _REGISTERS = 200  # of a thread's, for sums, scores and own tensors
 
 
 def declines(work: Forward | Backward, device: Device) -> str | None:
+    if device.arch.startswith(("sm_10", "sm_11")):
+        return "the portable path reaches this card's larger tensor-core instructions"
     for name, x in zip("qkv", work.call[:3], strict=True):
         if x.shape[2] % 8 != 0 or not is_aligned(x):
             return f"the rows of {name} do not start and end on multiples of 16 bytes"

@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ..._runtime.ptx import run
+from ..._runtime.ptx import run, running_sum
 from ..sequences import Sequence, Sequences, is_short, keys_seen, queries_seeing, sequence_at, start_of
 from .protocol import LANES, ROWS, Item
 
@@ -34,11 +34,6 @@ class Cursor(NamedTuple):
     ticket: Any
     sequence: Any  # that holds the ticket
     before: Any  # the tickets of earlier sequences
-
-
-@gluon.jit
-def _add(a: tensor, b: tensor) -> tensor:
-    return a + b
 
 
 @gluon.jit
@@ -68,7 +63,7 @@ def _seek(schedule: Schedule, cursor: Cursor, VARIANT: constexpr) -> Cursor:
             lengths = gl.where(is_short(schedule.sequences, numbers, VARIANT.short), 0, lengths)
         counts = _count_tiles(lengths, VARIANT) * (schedule.units * schedule.parts)
         counts = gl.minimum(counts, MOST_ITEMS)
-        is_passed = gl.associative_scan(counts, 0, _add) <= ticket - before
+        is_passed = running_sum(counts) <= ticket - before
         passed = gl.sum(is_passed.to(gl.int32), 0)
         sequence += passed
         before += gl.sum(gl.where(is_passed, counts, 0), 0)

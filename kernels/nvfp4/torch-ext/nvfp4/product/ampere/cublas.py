@@ -17,7 +17,7 @@ from ..results import Output, finish
 from ..scratch import chunks_within
 from ..words import is_direct
 
-# These leave room in 1 GiB for the last chunks' remainders, and for the pieces of float32 activations.
+# These leave room in 1 GiB for the pieces of float32 activations.
 WEIGHT_BYTES = 192 << 20
 SUM_BYTES = 256 << 20  # with their rows' decoded activations
 

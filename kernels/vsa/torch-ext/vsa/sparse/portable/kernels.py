@@ -105,12 +105,13 @@ def attend_tile(slab: Slab, q: Rows, k: Rows, v: Rows, outputs: Outputs, FORM: t
     for first in range(0, plan.tiles * TILE, STEP):
         rows, real = _rows_in_step(plan, first, STEP)
         scores = _hide_gaps(_scores(queries, _gather(k, place, rows, real, FORM)), plan, first)
-        new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
-        decay, weights = tl.exp2(top - new_top), tl.exp2(scores * SCALE - new_top[:, None])
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        # Subtracted before scaling: a fused multiply-add would leave a huge top's rounding error in the exponent.
+        decay, weights = tl.exp2((top - new_top) * SCALE), tl.exp2((scores - new_top[:, None]) * SCALE)
         top, total = new_top, total * decay + tl.sum(weights, 1)
         out = _add_weighted([piece * decay[:, None] for piece in out], weights, _gather(v, place, rows, real, FORM))
     slot, channels, total = tl.arange(0, TILE), _channels(FORM), tl.where(total == 0, 1.0, total)
-    tl.store(outputs.lse + place.number.to(tl.int64) * TILE + slot, top + tl.log2(total))
+    tl.store(outputs.lse + place.number.to(tl.int64) * TILE + slot, top * SCALE + tl.log2(total))
     for i in tl.static_range(len(out)):
         store_outputs(outputs, place, slot[:, None], channels[i], out[i] / total[:, None], FORM.dim)
 
