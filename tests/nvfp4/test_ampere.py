@@ -79,7 +79,7 @@ def test_chunks_by_cublas(nvfp4, plan, run, monkeypatch, case):
     monkeypatch.setattr(plan, "fewest_rows_for_cublas", lambda *_: 1)
     monkeypatch.setattr(cublas, "WEIGHT_BYTES", 30_000)
     monkeypatch.setattr(cublas, "SUM_BYTES", 150_000)
-    assert run(case).count("finish_sums") == 4
+    assert run(case).count("finish_sums") == 7
 
 
 @pytest.mark.gpu

@@ -125,7 +125,9 @@ def test_chunks_give_the_whole_product(nvfp4, draw, path, monkeypatch, fresh_pla
         results = problem.call(nvfp4)
     judge(nvfp4, problem, results)
     products = [name for name in launched if name.startswith("multiply")]
-    assert products in (["multiply_tile"] * 4, ["multiply_tiles"] * 2, ["multiply_warp_tile"] * 2)
+    # Only the portable path decodes the weights, and so cuts them too.
+    of_weights = 3 if case.depth == 64 else 2
+    assert products in (["multiply_tile"] * 2 * of_weights, ["multiply_tiles"] * 2, ["multiply_warp_tile"] * 2)
 
 
 @pytest.mark.gpu

@@ -56,7 +56,8 @@ def varlen(
     queries, keys = zip(*lengths, strict=True)
     shapes = [(sum(queries), heads, dims[0]), *((sum(keys), kv_heads, dim) for dim in dims)]
     q, k, v = (with_strides(torch.randn(shape, dtype=dtype) / 10, strides) for shape in shapes)
-    grad = torch.randn(len(q), heads, dims[1], dtype=dtype) / 10
+    # FlashMLA's absolute bound suits a key's gradient of the usual size, not one that sums a thousand times more rows.
+    grad = torch.randn(len(q), heads, dims[1], dtype=dtype) / (10 * max(len(q) / len(k), 1) ** 0.5)
     # In the order of torch's operator.
     arguments: dict[str, Any] = {"q": q, "k": k, "v": v}
     arguments |= {"cu_seqlens_qo": offsets(queries), "cu_seqlens_kv": offsets(keys)}
