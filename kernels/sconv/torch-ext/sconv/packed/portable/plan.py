@@ -22,7 +22,8 @@ def build(plan: Plan, call: Prefill | Decode) -> None:
 def _prefill(plan: Plan, call: Prefill) -> None:
     tokens, sequences, channels = call.x.shape[0], call.slots.shape[0], call.weight.shape[0]
     own_arguments: dict[str, Any]
-    if _suits_quads(call) and (tile := tiles.skewed_tile(tokens, sequences, channels)):
+    # AMD's compiler takes minutes over the skewed kernel.
+    if plan.device.backend != "hip" and _suits_quads(call) and (tile := tiles.skewed_tile(tokens, sequences, channels)):
         kernel, more_programs = convolve_skewed, sum(leftovers := count_leftovers(tokens, sequences, channels))
         own_arguments = {"leftovers": varying(leftovers), "SKEW": channels % 4}
     else:
