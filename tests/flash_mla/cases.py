@@ -392,6 +392,9 @@ STACK_BUDGETS |= {"attend_steps": (160, 0), "differentiate_queries": (144, 64), 
 # On NVIDIA, the first two take only the calls that its Gluon paths decline.
 STACK_BUDGETS |= {"attend_split": (1120, 0), "attend_part": (400, 0), "add_key_gradients": (544, 0)}
 
+# A call with few keys cuts their loops into parts.
+SWEPT_VARIANTS = {"differentiate_keys": 2}
+
 WIDE_VARLEN = Varlen([(2, 2)], dims=WIDE)
 ROPE_APART = [Dense([999], leftpad=[9], rope_apart=True), plain(1, 1, 16, 576, Scope(2048), rope_apart=True)]
 IN_ROUNDS = [
