@@ -58,4 +58,5 @@ def test_compiles(kernel_name, target, wanted_path, tmp_path):
             variants[call["function"], launch["name"]].add(launch["hash"])
     exceptions = getattr(cases_of(kernel_name), "SWEPT_VARIANTS", {})
     for (function, name), hashes in variants.items():
-        assert len(hashes) <= max(exceptions.get(name, 0), MOST_VARIANTS_IN_A_SWEEP[wanted_path]), (function, name)
+        on_any_path = exceptions.get(name, MOST_VARIANTS_IN_A_SWEEP[wanted_path])
+        assert len(hashes) <= exceptions.get((wanted_path, name), on_any_path), (function, name)

@@ -7,7 +7,7 @@ from dropin.paths import taking
 from dropin.problem import OUTPUT_GRADIENT, make_problem
 from dropin.suites.flash_mla.varlen import Varlen
 
-from .cases import trained
+from .shorthands import trained
 
 pytestmark = pytest.mark.gpu
 

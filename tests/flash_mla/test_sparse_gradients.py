@@ -10,7 +10,7 @@ from dropin.paths import taking
 from dropin.problem import OUTPUT_GRADIENT, judge, make_problem, poisoned_allocations
 from dropin.suites.flash_mla.cases import Prefill
 
-from .cases import trained
+from .shorthands import trained
 
 SMALL = trained(2, 16, 576, 20, s_kv=30)
 

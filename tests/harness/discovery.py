@@ -11,7 +11,7 @@ ACCEPTED        function -> the "argument:fault" that still make a valid call, s
 BATCHED         name -> (batch) -> case; run with 0, and their compiled variants are counted from 1 to 512
 compiled_calls  (kernel, path) -> problems that are compiled for every target
 swept_calls     (kernel) -> problems that differ only in batch and length, and so may compile only a few variants
-SWEPT_VARIANTS  optional: Triton function's name -> the variants that it may compile there, if more than usual
+SWEPT_VARIANTS  optional: Triton function's name, or (path, name) -> the variants that it may compile there
 SPILL_BUDGETS   for a kernel with a Hopper path: each of its Triton functions' names -> the most accesses of local
                 memory that a binary may hold, on the oldest Triton and on later ones
 STACK_BUDGETS   any other Triton function's name -> the bytes that a thread may spill, on NVIDIA and on AMD, if over 64
