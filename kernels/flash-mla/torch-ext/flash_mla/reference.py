@@ -6,6 +6,7 @@ The attention functions take one more keyword, `precision`: the dtype of their a
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby, pairwise
 from typing import Any
 
 import torch
@@ -139,9 +140,15 @@ def flash_attn_varlen_func(
         raise ValueError(f"dropout_p must be 0, got {dropout_p!r}")
     q_offsets, kv_offsets = cu_seqlens_qo.tolist(), cu_seqlens_kv.tolist()
     # The tokens before the first sequence and after the last attend to nothing.
-    queries = q.tensor_split(q_offsets)
-    keys, values = ([x[:0], *x.tensor_split(kv_offsets)[1:-1], x[:0]] for x in (k, v))
-    results = [_attend_sequence(*each, scale, causal, precision) for each in zip(queries, keys, values, strict=True)]
+    counts = [end - start for start, end in pairwise([0, *q_offsets, len(q)])]
+    lengths = [0, *(end - start for start, end in pairwise(kv_offsets)), 0]
+    # Neighbours of one size go as a batch, or thousands of short sequences would take minutes.
+    runs = [(len(list(run)), *sizes) for sizes, run in groupby(zip(counts, lengths, strict=True))]
+    queries = _batches(q, [(batch, count) for batch, count, _ in runs])
+    keys, values = (
+        _batches(x[kv_offsets[0] : kv_offsets[-1]], [(batch, length) for batch, _, length in runs]) for x in (k, v)
+    )
+    results = [_attend_alike(*each, scale, causal, precision) for each in zip(queries, keys, values, strict=True)]
     return torch.cat([out for out, _ in results]), torch.cat([lse for _, lse in results])
 
 
@@ -230,29 +237,37 @@ def _softmax_sum(scores: Tensor, visible: Tensor, values: Tensor) -> tuple[Tenso
     return out, top, scores.logsumexp(dim=-1).masked_fill(keyless[..., 0], -math.inf)
 
 
-def _attend_sequence(
+def _batches(x: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:
+    parts = x.split([math.prod(shape) for shape in shapes])
+    return [part.unflatten(0, shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def _attend_alike(
     q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, precision: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """All are [tokens, heads, channels]."""
-    count, length, group = len(q), len(k), q.shape[1] // k.shape[1]
+    """All are [sequences, tokens, heads, channels]. The results' sequences are packed again."""
+    (batch, count, heads, _), (_, length, kv_heads, _) = q.shape, k.shape
     visible = torch.ones(count, length, dtype=torch.bool, device=q.device).tril(length - count if causal else length)
 
     def attend_heads(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        heads = queries.shape[1]
-        scores = (queries.transpose(0, 1).flatten(0, 1) @ keys.T * scale).view(heads, count, length)
-        out, _, lse = _softmax_sum(scores, visible, values)
-        return out.transpose(0, 1), lse.T
+        """[KV heads, heads of each, tokens, channels], and [KV heads, tokens, channels]."""
+        scores = (queries.flatten(1, 2) @ keys.mT * scale).view(*queries.shape[:3], length)
+        out, _, lse = _softmax_sum(scores, visible, values[:, None])
+        return out.flatten(0, 1), lse.flatten(0, 1)
 
-    step = max(1, _CHUNK_ELEMENTS // max(count * length, 1))
-    q, k, v = (x.to(precision) for x in (q, k, v))
+    group, step = heads // kv_heads, max(1, _CHUNK_ELEMENTS // max(count * length, 1))
+    q, k, v = (x.to(precision).transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+    by_kv_head = (x.split(max(step // max(group, 1), 1)) for x in (q.unflatten(0, (len(k), group)), k, v))
     chunks = [
         _recomputed(attend_heads, queries, keys, values)
-        for grouped, keys, values in zip(
-            q.unflatten(1, (k.shape[1], group)).unbind(1), k.unbind(1), v.unbind(1), strict=True
-        )
+        for grouped, keys, values in zip(*by_kv_head, strict=True)
         for queries in grouped.split(step, dim=1)
     ]
-    return torch.cat([out for out, _ in chunks], dim=1), torch.cat([lse for _, lse in chunks], dim=1)
+    out, lse = (
+        torch.cat(parts).unflatten(0, (batch, heads)).transpose(1, 2).flatten(0, 1)
+        for parts in zip(*chunks, strict=True)
+    )
+    return out, lse
 
 
 def _decode_densely(

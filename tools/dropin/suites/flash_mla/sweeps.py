@@ -1,9 +1,11 @@
 """The curves of `dropin bench --sweep`."""
 
+from dataclasses import replace
 from functools import partial
+from types import ModuleType
 from typing import Any
 
-from ...workload import Curve
+from ...workload import Curve, Workload
 from . import varlen_sweeps
 from .benchmarks import decode, dense, dense_fp8, prefill, prefill_training
 
@@ -11,9 +13,14 @@ _HEADS = (1, 8, 16, 24, 32, 64, 96, 128)
 _TOPK = (64, 100, 128, 300, 512, 640, 1000, 2048)
 
 
+def _training(kernel: ModuleType, **sizes: int) -> Workload:
+    """At these sizes, autograd's own host time would hide the kernels'."""
+    return replace(prefill_training(kernel, **sizes), use_graph=True, measure_memory=False)
+
+
 def cases() -> dict[str, Curve]:
     sizes: dict[str, Any] = {"heads": 128, "head_dim": 576, "topk": 2048}
-    forward, train = (partial(make, **sizes, s_q=256, s_kv=8192) for make in (prefill, prefill_training))
+    forward, train = (partial(make, **sizes, s_q=256, s_kv=8192) for make in (prefill, _training))
     sparse = partial(decode, **sizes, batch=16, context=4096)
     paged = partial(dense, batch=16, heads=128, s_q=1, context=4096)
     return {

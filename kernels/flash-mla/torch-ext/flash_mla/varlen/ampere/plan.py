@@ -7,7 +7,7 @@ from ..calls import Backward, Forward
 from ..launches import Tiles, Tuned, plan_attention, plan_gradients, widths_of
 from .kernels import STAGES, attend_queries, differentiate_keys, differentiate_queries
 
-_REGISTERS = 200  # of a thread's, for sums, scores and own tensors
+_REGISTERS = 208  # of a thread's, for sums, scores and own tensors
 
 
 def declines(work: Forward | Backward, device: Device) -> str | None:
