@@ -1,6 +1,6 @@
 """The launches that fill a round's scratch, and that add it to kv's gradient."""
 
-from ..._runtime import Device, Operand, Options, Plan, Strided, cdiv, next_power_of_2, varying
+from ..._runtime import Device, Operand, Options, Plan, Strided, cdiv, next_power_of_2, unaligned, varying
 from ..coefficients import plan_coefficients
 from ..launches import Backward, cut_rounds
 from ..rounds import KEY_BLOCK, Round
@@ -73,16 +73,18 @@ def _fill_round(plan: Plan, call: Backward, coefficients: Operand, current: Roun
 
 
 def _add_round(plan: Plan, call: Backward, current: Round, tokens: int) -> None:
-    heads = min(current.padded_heads, most_heads(plan.device))
+    device, heads = plan.device, min(current.padded_heads, most_heads(plan.device))
+    # Triton gives a thread four aligned neighbours even where it must add them singly, a quarter of a sector at a time.
+    adds_singly = device.backend == "cuda" and device.capability < 90
     plan.launch(
         add_key_gradients,
         (tokens * (current.padded_heads // heads * 512 // _SLAB), 1, count_passes(call, parts_to_fit_l2(call))),
-        Options(warps=4, stages=1),
+        Options(warps=4 if device.backend == "hip" or device.arch == "sm_90" else 8, stages=1),
         current=varying(current),
         scale=call.scale,
         q=Strided.of_rows(call.q),
         grad=call.lines.grad,
-        dkv=call.dkv,
+        dkv=unaligned(call.dkv) if adds_singly else call.dkv,
         SLAB=_SLAB,
         HEAD_DIM=call.q.shape[2],
         BLOCK_HEADS=heads,
