@@ -181,6 +181,8 @@ _DECODES = {
     "dense-fp8-h64-leftpad": DenseFp8(padded(2, 64)),
     "dense-fp8-h70-d512": DenseFp8(Dense(RAGGED, 1, 70, head_dim=512, page_size=5)),
     "dense-fp8-rising": DenseFp8(Dense(RAGGED, 2, scores="rising")),
+    "dense-fp8-32-rows-large": DenseFp8(Dense([0, 1, 70, 3000] * 30, 2, scores="rising")),
+    "dense-fp8-21-rows-large": DenseFp8(Dense([0, 1, 70, 3000] * 15, 3, 14, 2), as_vllm=True),
     "dense-fp8-zero-scale": DenseFp8(Dense(RAGGED, scale=0.0)),
     "dense-fp8-invariant": DenseFp8(Dense(RAGGED * 5, batch_invariant=True)),
     "dense-fp8-one-long-request": DenseFp8(Dense([131072])),

@@ -56,7 +56,7 @@ def compiled_calls(kernel, path):
         cases += [Decode(1, 1, 64, d, Scope(topk), ragged(64) if d == 512 else None) for d, topk in sizes]
         cases += [Dense([999]), plain(1, 1, 64, 576, Scope(2048), ragged(64)), trained(1, 128, 576, 64), WIDE_VARLEN]
         cases += [Varlen([(2, 2000)], 4, 1, (128, 96)), Varlen([(2, 2)] * 99, 8, 8, (64, 64))]
-        cases += [*ROPE_APART, *(DenseFp8(Dense([999], s_q)) for s_q in (1, 2, 4))]
+        cases += [*ROPE_APART, *(DenseFp8(Dense([99999, 1, 1], s_q)) for s_q in (1, 2, 4))]
         invariant = Dense([999], batch_invariant=True)
         cases += [invariant, DenseFp8(invariant), Decode(1, 1, 64, 576, Scope(2048), batch_invariant=True)]
         cases += IN_ROUNDS

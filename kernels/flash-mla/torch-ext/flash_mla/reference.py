@@ -283,5 +283,6 @@ def _decode_densely(
         cached = (pages >= 0) & (pages < len(cache))
         keys = cache.new_zeros((len(positions), *cache.shape[2:]))
         keys[cached] = cache[pages[cached], positions[cached] % page_size]
-        out[request], lse[request] = _attend_sequence(q[request], keys, keys[..., :value_dim], scale, causal, precision)
+        tensors = q[request, None], keys[None], keys[None, ..., :value_dim]
+        out[request], lse[request] = _attend_alike(*tensors, scale, causal, precision)
     return out, lse.masked_fill(lse == -math.inf, math.inf).transpose(1, 2)

@@ -13,6 +13,9 @@ from .protocol import LOADER_WARPS
 from .queries import ELEMENTS, widen_queries
 from .softmax import scales_of
 
+# Under this many keys a multiprocessor, the kernel of `dense_fp8` takes up to 1.3 times as long over 32 rows.
+_LEAST_KEYS_FOR_32_ROWS = 2048
+
 
 def declines(call: Attention, device: Device) -> str | None:
     if isinstance(call, DenseAttention) and call.descales:  # q may be copied
@@ -25,11 +28,18 @@ def _suits_few_rows(call: DenseAttention) -> bool:
     return bool(call.q.shape[2] <= dense_fp8.MOST_ROWS) and dense_fp8.declines(call) is None
 
 
+def _is_better_widened(call: DenseAttention, device: Device) -> bool:
+    batch, kv_heads, rows, _ = call.q.shape
+    if rows <= 16 or call.is_batch_invariant or unreachable_cache("k_cache", call.cache, in_records=False):
+        return False
+    return bool(batch * kv_heads * call.longest < _LEAST_KEYS_FOR_32_ROWS * device.multiprocessors)
+
+
 def build(plan: Plan, call: Attention) -> None:
     if call.q.numel() == 0:
         return
     if isinstance(call, DenseAttention) and call.descales:
-        if _suits_few_rows(call):
+        if _suits_few_rows(call) and not _is_better_widened(call, plan.device):
             dense_fp8.build(plan, call)
             return
         call = call._replace(q=_widened(plan, call.q), format=BARE_FORMATS[call.format.head_dim])

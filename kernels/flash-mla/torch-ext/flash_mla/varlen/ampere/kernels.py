@@ -44,7 +44,6 @@ from .products import (
     zero_totals,
 )
 
-STAGES = constexpr(2)  # a third gains under 2%
 _PLAIN = constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
@@ -58,6 +57,12 @@ class Walk(NamedTuple):
     seen: tensor
     begin: tensor  # this program's steps
     end: tensor
+
+
+@gluon.constexpr_function
+def count_stages(step: int) -> int:
+    """A step of 16 is shorter than a load from L2."""
+    return 3 if step == 16 else 2
 
 
 @gluon.jit
@@ -93,6 +98,7 @@ def _keys_at(walk: Walk, step: tensor, offsets: tensor) -> Rows:
 
 @gluon.jit
 def _start_keys(walk: Walk, step: tensor, KEYS: constexpr, VALUES: constexpr) -> None:
+    STAGES: constexpr = walk.stages[0][0].shape[0]
     if step < walk.end:
         rows = _keys_at(walk, step, _lines(walk.stages[0][0].shape[1]))
         start_tile(at(walk.stages[0], step % STAGES), walk.sources[0], rows, KEYS.dim)
@@ -109,6 +115,7 @@ def _start_walk(
     VALUES: constexpr,
     STEP: constexpr,
 ) -> Walk:
+    STAGES: constexpr = count_stages(STEP)
     stages = new_stages(sources[0], STAGES, STEP, KEYS), new_stages(sources[1], STAGES, STEP, VALUES)
     seen = keys_seen(place.sequence, place.first, tiling.span)
     begin, end = share_of(gl.cdiv(seen, STEP))
@@ -121,6 +128,7 @@ def _start_walk(
 @gluon.jit
 def _take_step(walk: Walk, step: tensor, KEYS: constexpr, VALUES: constexpr) -> gl.tuple:
     """Its keys, its values, and their rows as a product's columns."""
+    STAGES: constexpr = walk.stages[0][0].shape[0]
     async_copy.wait_group(STAGES - 2)
     sync_warps()
     _start_keys(walk, step + (STAGES - 1), KEYS, VALUES)
@@ -230,6 +238,7 @@ def differentiate_keys(
     RESIDENT: constexpr,
 ) -> None:
     """Scores are transposed: a row is a key. One of `dk` and `dv` may be None."""
+    STAGES: constexpr = count_stages(STEP)
     place = locate(tiling, True)
     sequence, kv_head, first = place
     if first + OWN <= 0:

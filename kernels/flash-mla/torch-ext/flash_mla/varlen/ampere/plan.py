@@ -5,9 +5,9 @@ from typing import Any
 from ..._runtime import Device, Plan, is_aligned
 from ..calls import Backward, Forward
 from ..launches import Tiles, Tuned, plan_attention, plan_gradients, widths_of
-from .kernels import STAGES, attend_queries, differentiate_keys, differentiate_queries
+from .kernels import attend_queries, count_stages, differentiate_keys, differentiate_queries
 
-_REGISTERS = 208  # of a thread's, for sums, scores and own tensors
+_REGISTERS = 216  # of a thread's, for sums, scores and own tensors
 
 
 def declines(work: Forward | Backward, device: Device) -> str | None:
@@ -24,7 +24,7 @@ def build(plan: Plan, work: Forward | Backward) -> None:
     both = keys + values
     if isinstance(work, Forward):
         # Two programs must fit on a multiprocessor.
-        has_room = both <= 256 and 2 * (STAGES.value * 64 * 2 * both + 1024) <= plan.device.shared_memory
+        has_room = both <= 256 and 2 * (count_stages(64) * 64 * 2 * both + 1024) <= plan.device.shared_memory
         plan_attention(plan, work, _tuned(attend_queries, 64 if has_room else 32 if both <= 448 else 16, values, keys))
         return
     step = 64 if both <= 128 else 32 if both <= 320 else 16
@@ -35,6 +35,6 @@ def build(plan: Plan, work: Forward | Backward) -> None:
 
 def _tuned(kernel: Any, step: int, sums: int, *own: int) -> Tuned:
     """Given their widths, as many own tensors stay in registers as can: shared memory's bandwidth sets the pace."""
-    room = _REGISTERS - sums // 2 - step
+    room = _REGISTERS - sums // 2 - 3 * step // 2
     resident = sum(sum(own[: last + 1]) // 4 <= room for last in range(len(own)))
     return Tuned(kernel, Tiles(64, step, 4, 1), {"RESIDENT": resident})
