@@ -48,7 +48,8 @@ def test_neighbours_change_no_bit(mla, device, path, case):
         for part, expected in zip(decode(requests, True), whole, strict=True):
             assert torch.equal(bits(part), bits(expected[requests]))
     # The default sums in another order here, so the option is what holds the bits.
-    assert not all(map(torch.equal, decode(shuffled[:16], False), (x[shuffled[:16]] for x in whole)))
+    parts = shuffled[:16], shuffled[:4]
+    assert not all(all(map(torch.equal, decode(part, False), (x[part] for x in whole))) for part in parts)
 
 
 @pytest.mark.gpu

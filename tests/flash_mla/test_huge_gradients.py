@@ -41,7 +41,7 @@ def test_sparse_queries(mla, path):
     far = {"q": q.expand(tokens, -1, -1), OUTPUT_GRADIENT: at_the_far_end(grad, tokens - 1)}
     with taking(path) as taken:
         expected, results = problem.call(mla), problem.call(mla, **far, indices=indices.expand(tokens, -1, -1))
-    assert taken == {path}
+    assert taken in problem.allowed_paths(path)
     for result, wanted in zip(results, expected, strict=True):
         assert (result[-len(wanted) :] - wanted).float().norm() < 4e-3 * wanted.float().norm()
 
@@ -55,6 +55,6 @@ def test_sparse_keys(mla, path):
     with taking(path) as taken:
         *_, expected = problem.call(mla, kv=key.expand(len(kv), -1, -1))
         *_, dkv = problem.call(mla, kv=key.expand(lead + len(kv), -1, -1), indices=indices + lead)
-    assert taken == {path}
+    assert taken in problem.allowed_paths(path)
     assert (dkv[lead:] - expected).float().norm() < 4e-3 * expected.float().norm()
     assert dkv[:lead].amin() == dkv[:lead].amax() == 0

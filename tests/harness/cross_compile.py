@@ -7,6 +7,7 @@ import and because a compiler fault can abort.
 
 import functools
 import json
+import re
 import sys
 
 import torch
@@ -31,6 +32,13 @@ def folder_of(launch):
     return folders.pop() if folders else None
 
 
+def check_products(binary):
+    """A warp-level product with fewer terms than four threads hold of a row compiles, and counts some twice."""
+    pattern = r"tt\.dot .*?: tensor<(?:\d+x)+(\d+)x\w+, .*?kWidth = (\d+)"
+    for depth, width in re.findall(pattern, binary.asm["ttgir"]) if "cubin" in binary.asm else ():
+        assert int(depth) >= 4 * int(width), f"{binary.name} has {depth} terms in runs of {width}"
+
+
 def main(kernel_name, target_name, path):
     torch.set_num_threads(1)
     kernel, cases = load(kernel_name), cases_of(kernel_name)
@@ -38,6 +46,7 @@ def main(kernel_name, target_name, path):
 
     @functools.cache
     def inspect(binary, on_hopper):
+        check_products(binary)
         getattr(cases, "check_binary", lambda _: None)(binary)
         return {
             "name": binary.name,

@@ -51,7 +51,8 @@ def with_gradients(problem: Problem, names: Sequence[str], grad: Tensor) -> Prob
         cosine = 5e-5 if name == "attn_sink" else 7e-6
         problem.outputs[f"d{name}"] = Tolerance(problem.arguments[name].dtype, math.inf, 0.0, cosine)
     problem.arguments[OUTPUT_GRADIENT], problem.differentiated = grad, names
-    problem.on_ampere = [paths | {"portable"} for paths in problem.on_ampere]
+    if {"q", "kv"} & set(names) and problem.arguments["indices"].shape[-1]:
+        problem.on_ampere = [paths | {"portable"} for paths in problem.on_ampere]
     # The gradients of kv and of the sink sum over every token.
     problem.row_arguments = (*problem.row_arguments, OUTPUT_GRADIENT) if set(names) == {"q"} else ()
     return problem

@@ -10,8 +10,8 @@ from .fp8 import narrow_to_e4m3, widen_e4m3
 @triton.jit
 def widen_e2m1(packed: tl.tensor) -> tl.tensor:
     """uint8 [tokens, n] to float32 [tokens, 2 * n], exactly."""
-    bits = packed.to(tl.int32)
-    codes = tl.interleave(bits, bits >> 4)
+    # After `interleave`, Triton gives warp-level products runs of 32 terms, and counts those of a shorter one twice.
+    codes = tl.reshape(packed.to(tl.int32)[:, :, None] >> 4 * tl.arange(0, 2), (packed.shape[0], 2 * packed.shape[1]))
     # With its fields moved to float16's places, a code reads 2^14 too small, the subnormal included.
     half = ((codes & 7) << 9) | ((codes & 8) << 12)
     return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
