@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
@@ -47,6 +48,8 @@ from .protocol import (
 )
 from .threads import afresh
 from .widen import SCALES_PANEL, widen_rope
+
+_IS_AFTER_3_6 = constexpr(not triton.__version__.startswith("3.6."))
 
 
 class Cursor(NamedTuple):
@@ -172,6 +175,11 @@ def _load_tails(
 
 
 @gluon.jit
+def _afresh_if(WANTED: constexpr, value: tensor, cursor: Cursor) -> tensor:
+    return afresh(value, cursor.item.slot) if WANTED else value
+
+
+@gluon.jit
 def load(
     pipe: Pipeline, queries: Queries, scopes: gl.tuple, schedule: Schedule, place: Place, VARIANT: constexpr
 ) -> None:
@@ -181,8 +189,11 @@ def load(
     nowhere = Rows(scopes[0].cache.to(gl.int64), gl.zeros_like(thread).to(gl.uint32))
     cursor = Cursor(first_item(), gl.to_tensor(STOP), nowhere)
     segment = first_segment()
+    # What follows from the thread and the query would be hoisted out of these loops, and then spilled.
+    RECOMPUTES: constexpr = len(scopes) == 2 and _IS_AFTER_3_6
     while has_segment(schedule, place):
-        batch, token = _batch_and_token(queries, place.query)
+        thread = _afresh_if(RECOMPUTES, thread, cursor)
+        batch, token = _batch_and_token(queries, _afresh_if(RECOMPUTES, place.query, cursor))
         first = place.first
         selection = select(scopes, batch, token, VARIANT)
         blocks = count_blocks(selection.kept)
@@ -208,7 +219,8 @@ def load(
                 # Scales leave no registers in which to keep the query's address.
                 query = afresh(place.query, cursor.item.slot) if FORMAT.is_fp8 else place.query
                 _load_tails(pipe, barriers, fresh, _heads_of(queries, fresh, query), segment, VARIANT)
-            rows, to_scales = key_rows(scopes, selection, row_of(thread), block + 1, index, VARIANT)
+            row = row_of(_afresh_if(RECOMPUTES, thread, cursor))
+            rows, to_scales = key_rows(scopes, selection, row, block + 1, index, VARIANT)
             index = read_indices(scopes, selection, row_of(afresh(thread, cursor.item.slot)), block + 2, VARIANT)
 
         segment = adjacent_segment(segment)
