@@ -1,0 +1,1 @@
+"""Writing and gathering the FP8 key cache."""

@@ -1,0 +1,1 @@
+"""Each query's score for each key."""

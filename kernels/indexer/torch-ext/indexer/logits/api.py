@@ -1,0 +1,7 @@
+# PLACEHOLDER
+fp8_fp4_mqa_logits = None
+fp8_fp4_paged_mqa_logits = None
+fp8_mqa_logits = None
+fp8_paged_mqa_logits = None
+get_num_sms = None
+get_paged_mqa_logits_metadata = None

@@ -1,0 +1,3 @@
+# PLACEHOLDER
+select_keys = None
+select_paged_keys = None

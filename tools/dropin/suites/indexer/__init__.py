@@ -1,0 +1,1 @@
+"""Inputs, checks and benchmarks for the indexer."""
