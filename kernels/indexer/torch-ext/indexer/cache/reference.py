@@ -15,7 +15,7 @@ def split_pages(cache: Tensor) -> tuple[Tensor, Tensor]:
 def indexer_k_quant_and_cache(
     k: Tensor, kv_cache: Tensor, slot_mapping: Tensor, quant_block_size: int, kv_cache_dtype: str
 ) -> None:
-    keys = k[: len(slot_mapping)].float()
+    keys = k.float()
     scales = _scales(keys)
     if kv_cache_dtype == "ue8m0":
         rounded = ((scales.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
@@ -26,7 +26,7 @@ def indexer_k_quant_and_cache(
 def fused_store_index_k_cache(
     key: Tensor, index_k_with_scale: Tensor, out_cache_loc: Tensor, page_size: int = 64
 ) -> None:
-    keys = key.flatten(0, -2).float()
+    keys = key.float()
     scales = _scales(keys)
     _store(index_k_with_scale, out_cache_loc, keys * (torch.ones_like(scales) / scales), scales)
 

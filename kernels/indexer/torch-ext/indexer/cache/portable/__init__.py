@@ -1,0 +1,1 @@
+"""The one implementation of the cache functions, in Triton."""
