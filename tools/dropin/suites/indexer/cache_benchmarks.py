@@ -5,17 +5,15 @@ from functools import partial
 from types import ModuleType
 
 from ...problem import Case
-from ...workload import Curve, Peer, Workload
+from ...workload import Curve, Workload
 from .cache import Gather, Write
 
-_SGLANG = Peer("SGLang", "sglang.kernels.ops.attention.fused_store_index_cache", lambda peer, call: call.bind(peer))
 _REPEATS = 20
 
 
 def _write(kernel: ModuleType, tokens: int, scale_format: str | None = "ue8m0") -> Workload:
     case = Write(tokens, scale_format, rank=3 if scale_format else 2, irregular=False)
-    peers = [] if scale_format else [_SGLANG]
-    return Workload(case.build(kernel), flops=0, bytes=tokens * (256 + 8 + 132), peers=peers, repeats=_REPEATS)
+    return Workload(case.build(kernel), flops=0, bytes=tokens * (256 + 8 + 132), peers=[], repeats=_REPEATS)
 
 
 def _gather(kernel: ModuleType, batch: int, length: int) -> Workload:
