@@ -1,0 +1,1 @@
+"""The logits on Hopper, in Gluon."""

@@ -1,0 +1,1 @@
+"""The logits in plain Triton, for every GPU."""

@@ -1,0 +1,85 @@
+"""Queries and keys as the tensor cores take them. Without FP8 products, codes widen exactly to float16."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..._runtime import Strided, address
+
+AS_STORED, BY_PTX, BY_BITS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+
+# With its fields moved to float16's places, a code reads 2^8 too small, subnormals included.
+_WIDENED_PRODUCT = tl.constexpr(2.0**16)
+# Adding 1 carries into a byte's top bit only for a NaN. A selector of 8 or more fills a byte with such a bit.
+_WIDEN_FOUR = tl.constexpr("""{
+    .reg .b32 nans, low, high, low_nans, high_nans;
+    and.b32 nans, $2, 0x7F7F7F7F;
+    add.u32 nans, nans, 0x01010101;
+    prmt.b32 low, $2, 0, 0x9180;
+    prmt.b32 high, $2, 0, 0xB3A2;
+    prmt.b32 low_nans, nans, 0, 0x9988;
+    prmt.b32 high_nans, nans, 0, 0xBBAA;
+    shl.b32 low, low, 7;
+    shl.b32 high, high, 7;
+    lop3.b32 $0, low, 0xBF80BF80, low_nans, 0xEA;
+    lop3.b32 $1, high, 0xBF80BF80, high_nans, 0xEA;
+}""")
+
+
+class Keys(NamedTuple):
+    data: Any
+    page_stride: Any  # in units of `Tile.unit` elements, which tells the compiler how pages are aligned
+    row_stride: Any
+    scales: Strided
+    table: Strided
+    pages: Any
+    page_size: Any
+
+
+@triton.jit
+def factor(stored: tl.tensor, WIDENING: tl.constexpr) -> tl.tensor:
+    if WIDENING == BY_PTX:
+        return tl.inline_asm_elementwise(_WIDEN_FOUR, "=r,=r,r", [stored], tl.float16, True, 4)
+    elif WIDENING == BY_BITS:
+        magnitude = stored.to(tl.uint16) & 0x7F
+        half = tl.where(magnitude == 0x7F, 0x7E00, magnitude << 7) | ((stored.to(tl.uint16) & 0x80) << 8)
+        return half.to(tl.uint16).to(tl.float16, bitcast=True)
+    else:
+        return stored
+
+
+@triton.jit
+def relu(dots: tl.tensor) -> tl.tensor:
+    return tl.maximum(dots, 0.0, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def locate(keys: Keys, request: tl.tensor, key: tl.tensor, end: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    """Each key's page and row, and whether it may be read."""
+    if FORM.has_table:
+        page_size = FORM.page_size if FORM.page_size > 0 else keys.page_size
+        page = tl.load(address(keys.table, (request, key // page_size)), key < end, -1)
+        return page, key % page_size, (page >= 0) & (page < keys.pages)
+    else:
+        return key * 0 + request, key, key < end
+
+
+@triton.jit
+def load_keys(keys: Keys, place: tl.tuple, FORM: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """[keys, channels]."""
+    page, row, exists = place
+    first = keys.data + page.to(tl.int64) * keys.page_stride * TILE.unit + row.to(tl.int64) * keys.row_stride
+    stored = tl.load(first[:, None] + tl.arange(0, FORM.channels)[None, :], exists[:, None], 0.0)
+    return factor(stored, TILE.widening)
+
+
+@triton.jit
+def scaled(sums: tl.tensor, keys: Keys, place: tl.tuple, FORM: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """The logits, from their sums over the heads [keys, queries]."""
+    page, row, exists = place
+    if TILE.widening != AS_STORED:
+        sums *= _WIDENED_PRODUCT
+    if FORM.is_fp8:
+        sums *= tl.load(address(keys.scales, (page, row)), exists, 0.0)[:, None]
+    return sums
