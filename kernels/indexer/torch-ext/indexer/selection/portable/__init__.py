@@ -1,0 +1,1 @@
+"""Plain Triton, for any GPU and the interpreter."""
