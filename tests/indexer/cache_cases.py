@@ -34,7 +34,7 @@ PROBED = {
 }
 
 ACCEPTED = {
-    "indexer_k_quant_and_cache": "kv_cache:0 kv_cache:1",
+    "indexer_k_quant_and_cache": "kv_cache:0 kv_cache:1 slot_mapping:0",
     "fused_store_index_k_cache": "index_k_with_scale:0",
     "cp_gather_indexer_k_quant_cache": "kv_cache:0 kv_cache:1 block_table:1",
 }

@@ -24,7 +24,8 @@ def written(indexer, keys, scale_format):
 def test_a_keys_codes_and_scale_lie_apart(indexer, device):
     cache = torch.full((2, 3, 1, 132), 0xAA, dtype=torch.uint8, device=device)
     key = torch.tensor([[896.0, -2.0, 34.0, 38.0] + [0.0] * 124], dtype=torch.bfloat16, device=device)
-    indexer.indexer_k_quant_and_cache(key, cache, torch.tensor([4], device=device), 128, "float32")
+    padded = key.repeat(2, 1)
+    indexer.indexer_k_quant_and_cache(padded, cache, torch.tensor([4], device=device), 128, "float32")
     expected = bytearray([0xAA] * 2 * 396)
     # 17 and 19 lie halfway between codes, and go to the even ones: 16 and 20.
     expected[396 + 128 : 396 + 256] = bytes([0x7E, 0xB8, 0x58, 0x5A] + [0] * 124)

@@ -20,9 +20,9 @@ class Indexer(Benchmark):
         return torch.randint(-8, 9, (rows, self.heads), device=self.device) / 8
 
     def _expected(self) -> Tensor:
-        """The reference's keys have no order, so this is the output itself if they are the same, and else sorted."""
+        """The reference's indices, in the output's order."""
         expected = getattr(self.kernel.reference, self.function)(*self.arguments).sort().values
-        return self.out if torch.equal(self.out.sort().values, expected) else expected
+        return expected.scatter(2, self.out.argsort(), expected)
 
     verify_prefill = verify_decode = _expected
 

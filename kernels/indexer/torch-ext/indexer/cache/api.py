@@ -17,7 +17,7 @@ def indexer_k_quant_and_cache(
     Args:
         k: bfloat16, float16 or float32 [tokens, 128]. A key that holds an infinity or NaN is stored as all NaN.
         slot_mapping: int32 or int64 [tokens], each `page * P + row`. A slot outside the cache writes nothing. The
-            others must be distinct, which is not checked.
+            others must be distinct, which is not checked. Keys after the last slot are ignored.
         quant_block_size: must be 128.
         kv_cache_dtype: "ue8m0" rounds each scale up to a power of two. Other names, such as "float32", leave it.
     """

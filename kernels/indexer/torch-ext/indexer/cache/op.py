@@ -76,7 +76,10 @@ def _checked_write(call: Quantize | Store, scaling: str) -> Write:
     check_tensor(keys_name, keys, ("tokens", "channels"), (torch.bfloat16, torch.float16, torch.float32))
     _check_channels(keys_name, keys)
     page_size = checked_page_size(cache_name, cache, keys.device)
-    check_strided(slots_name, slots, (keys.shape[0],), (torch.int32, torch.int64), keys.device)
+    check_strided(slots_name, slots, ("tokens",), (torch.int32, torch.int64), keys.device)
+    # vLLM pads its keys for a graph, but not always its slots.
+    if slots.shape[0] > keys.shape[0] or (isinstance(call, Store) and slots.shape[0] != keys.shape[0]):
+        raise ValueError(f"{slots_name} must have a slot for each of {keys.shape[0]} keys, got {slots.shape[0]}")
     return Write(keys, cache, slots, page_size, scaling)
 
 

@@ -15,7 +15,7 @@ def split_pages(cache: Tensor) -> tuple[Tensor, Tensor]:
 def indexer_k_quant_and_cache(
     k: Tensor, kv_cache: Tensor, slot_mapping: Tensor, quant_block_size: int, kv_cache_dtype: str
 ) -> None:
-    keys = k.float()
+    keys = k[: len(slot_mapping)].float()
     scales = _scales(keys)
     if kv_cache_dtype == "ue8m0":
         rounded = ((scales.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)

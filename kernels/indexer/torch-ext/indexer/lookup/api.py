@@ -9,7 +9,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from . import reference
+from ..logits.checks import keys_and_scales
+from .calls import Flat, Paged
+from .op import FLAT, PAGED
 
 
 def select_keys(
@@ -37,8 +39,8 @@ def select_keys(
     Returns:
         int32 [M, 1, k].
     """
-    arguments = (q, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, k)
-    return reference.select_keys(*arguments, max_seqlen_k=max_seqlen_k, offsets=offsets)
+    keys, scales = (kv, None) if isinstance(kv, Tensor) else keys_and_scales(kv)
+    return FLAT(Flat(q, keys, scales, weights, cu_seq_len_k_start, cu_seq_len_k_end, k, max_seqlen_k, offsets))
 
 
 def select_paged_keys(
@@ -65,13 +67,13 @@ def select_paged_keys(
         block_table: int32 [B, any width]. None gives request b page b, as in a dense cache [B, length, 128], which may
             grow with no new plan.
         max_context_len: no query sees keys past this many. With a table much wider than that it saves scratch.
-        first_keys: int32 [B, n]. Each query skips the keys before this position.
+        first_keys: int32 [B, n]. Each query skips the keys before this position. With a table it needs
+            `as_positions`.
         slot_table, slot_page_size: the attention cache's own table and page size, where they differ.
         as_positions: return each key's position in its request, not its slot.
 
     Returns:
         int32 [B, n, k]: for position t, `slot_table[b, t // slot_page_size] * slot_page_size + t % slot_page_size`.
     """
-    options = {"max_context_len": max_context_len, "first_keys": first_keys, "as_positions": as_positions}
-    options |= {"slot_table": slot_table, "slot_page_size": slot_page_size}
-    return reference.select_paged_keys(q, kv_cache, weights, context_lens, block_table, k, **options)
+    options = max_context_len, first_keys, slot_table, slot_page_size, as_positions
+    return PAGED(Paged(q, kv_cache, weights, context_lens, block_table, k, *options))

@@ -59,12 +59,14 @@ def select_paged_keys(
     starts = torch.zeros_like(ends) if first_keys is None else first_keys
     results = torch.full((batch, queries, k), -1, dtype=torch.int32, device=q.device)
     for b, own_weights in enumerate(weights.reshape(batch, queries, heads)):
-        own = table[b].clamp(0, pages - 1)
-        own_scales = None if scales is None else scales[own].flatten()
-        chosen = _best_positions(q[b], keys[own].flatten(0, 1), own_scales, own_weights, starts[b], ends[b], k)
+        own, is_inside = table[b].clamp(0, pages - 1), ((table[b] >= 0) & (table[b] < pages))[:, None]
+        own_keys = keys[own].float().where(is_inside[..., None], 0).flatten(0, 1)
+        own_scales = None if scales is None else scales[own].where(is_inside, 0).flatten()
+        chosen = _best_positions(q[b], own_keys, own_scales, own_weights, starts[b], ends[b], k)
         found = chosen[chosen >= 0]
         if not as_positions:
-            found = slot_table[b, found // slot_page_size].long() * slot_page_size + found % slot_page_size
+            holders = slot_table[b, found // slot_page_size].long()
+            found = torch.where(holders < 0, -1, holders * slot_page_size + found % slot_page_size)
         results[b][chosen >= 0] = found.int()
     return results
 

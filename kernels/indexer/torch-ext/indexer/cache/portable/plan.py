@@ -17,7 +17,7 @@ def build(plan: Plan, call: Read | Write) -> None:
 
 def _write(plan: Plan, call: Write) -> None:
     # The interpreter pays by the program, not by the element.
-    count, block = call.keys.shape[0], 128 if plan.device.backend == "interpreter" else 8
+    count, block = call.slots.shape[0], 128 if plan.device.backend == "interpreter" else 8
     plan.launch(
         write_keys,
         (cdiv(count, block),),
