@@ -50,6 +50,14 @@ def _sequences(_):
     return tokens | {"slots": int32([3, 0]), "weight": bf16(64, 4), "cache": bf16(4, 3, 64)}
 
 
+def _index_cache(_):
+    q, weights = torch.randn(9, 64, 128).to(torch.float8_e4m3fn), torch.randn(9, 64)
+    cache = {"index_cache": torch.zeros(2, 64, 1, 132, dtype=torch.uint8), "block_table": int32([[1]])}
+    keys = {"new_keys": bf16(9, 128), "slots": 64 + torch.arange(9), "total": 9, "cu_seq_lens": int32([0, 9])}
+    prefill = {"q": q, "weights": weights, "starts": int32([0] * 9), "ends": int32(range(1, 10))}
+    return cache | keys | prefill | {"next_q": q[None, :1], "next_weights": weights[:1], "context_lens": int32([9])}
+
+
 def _model(_):
     return {"model": torch.nn.Linear(8, 8)}
 
@@ -92,6 +100,7 @@ INPUTS = {
     "nvfp4_quantize(": lambda _: {"x": bf16(3, 64), "w": bf16(32, 64)},
     "from_checkpoint(": _checkpoint,
     "fused_extend_sconv_metadata(": _sequences,
+    "indexer_k_quant_and_cache(new_keys": _index_cache,
     "kernelize(": _model,
     SMALL_MODEL: _small_llama,
     LATENT_MODEL: _small_deepseek,

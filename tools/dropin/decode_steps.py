@@ -57,10 +57,28 @@ def _attention(lean: ModuleType, owns_scratch: bool) -> Step:
     return step
 
 
+def _selection(indexer: ModuleType, is_paged: bool) -> Step:
+    """FP8 pages of 64 keys, whose table widens, or one 16-bit page that grows."""
+    q, weights, counts = _random(1, 1, 64, 128), _random(1, 64).float(), _count(_LONGEST + 1)
+    keys, codes = _random(_LONGEST, 128), q.to(torch.float8_e4m3fn)
+    cache = torch.zeros(_LONGEST // 64 + 1, 64, 1, 132, dtype=torch.uint8, device="cuda")
+
+    def step(number: int) -> Callable[[], object]:
+        length = FIRST_LENGTH + number
+        lengths, table = counts[length : length + 1].clone(), counts[: length // 64 + 1][None]
+        if is_paged:
+            return partial(indexer.select_paged_keys, codes, cache, weights, lengths, table, 512)
+        return partial(indexer.select_paged_keys, q, keys[:length][None], weights, lengths, None, 512, as_positions=True)
+
+    return step
+
+
 DECODE_LOOPS: dict[str, Callable[[ModuleType], Step]] = {
     "flash-mla/dense-more-pages": partial(_dense, is_paged=True),
     "flash-mla/dense-longer-page": partial(_dense, is_paged=False),
     "flash-mla/sparse-more-pages": _sparse,
+    "indexer/select-more-pages": partial(_selection, is_paged=True),
+    "indexer/select-longer-page": partial(_selection, is_paged=False),
     "lean-attention/decode-more-slots": partial(_attention, owns_scratch=True),
     "lean-attention/lean-more-slots": partial(_attention, owns_scratch=False),
 }
