@@ -9,8 +9,8 @@ from dropin.suites.indexer.lookup import Select, SelectPaged
 BF16, FP16 = torch.bfloat16, torch.float16
 REQUESTS, LENGTHS = ((9, 60), (4, 4), (3, 30)), (70, 0, 9, 33)
 
-small = partial(Select, k=12, heads=4, fast=None)
-small_paged = partial(SelectPaged, k=12, heads=4, page_size=16, fast=None)
+small = partial(Select, k=12, heads=4)
+small_paged = partial(SelectPaged, k=12, heads=4, page_size=16)
 dense = partial(small_paged, dtype=BF16, page_size=None)
 
 PARITY = {
@@ -20,7 +20,7 @@ PARITY = {
     "select-paged": SelectPaged(LENGTHS, 2, 12, 32),
     "select-paged-wild-lengths": small_paged(LENGTHS, 3, all_lengths=False, irregular=True),
     "select-paged-own-slots": small_paged(LENGTHS, dtype=FP16, slot_page_size=5, max_context_len=50),
-    "select-paged-first-keys": small_paged(LENGTHS, 2, all_lengths=False, has_first_keys=True, as_positions=True),
+    "select-paged-first-keys": small_paged(LENGTHS, 2, all_lengths=False, has_first_keys=True),
     "select-dense-positions": dense(LENGTHS, as_positions=True),
     "select-dense-slots": dense(LENGTHS, 2, has_first_keys=True),
 }
@@ -29,10 +29,10 @@ _LONG = (40000, 0, 2048, 2049, *range(100, 20000, 777))
 GPU_PARITY = {
     "full-select": Select(((1000, 20000), (2500, 2500), (1, 1), (77, 5001)), irregular=True),
     "full-select-in-chunks": Select(((3000, 70001),), heads=32),
-    "full-select-bf16": Select(((3000, 3000),) * 2, 512, 32, BF16, 3000, has_offsets=True, fast=None),
+    "full-select-bf16": Select(((3000, 3000),) * 2, 512, 32, BF16, 3000, has_offsets=True),
     "full-select-paged": SelectPaged(_LONG, 2, irregular=True),
     "full-select-paged-one-request": SelectPaged((131073,), heads=32, all_lengths=False, slot_page_size=1),
-    "full-select-dense": SelectPaged(_LONG, 1, 2048, 32, BF16, None, has_first_keys=True, as_positions=True, fast=None),
+    "full-select-dense": SelectPaged(_LONG, 1, 2048, 32, BF16, None, has_first_keys=True, as_positions=True),
 }
 
 REPLAYED = ["full-select", "full-select-paged"]

@@ -64,7 +64,7 @@ def test_8192_queries_over_300000_keys_run_under_a_gibibyte(indexer, draw):
     [
         (small(((7, 30), (3, 20)), has_offsets=True), 4, 3),
         (small_paged(LENGTHS, 2, slot_page_size=5), 7, 2),
-        (small_paged((40, 20), 3, all_lengths=False), 2, 4),
+        (small_paged((40, 20), 3, all_lengths=False, has_first_keys=True), 2, 4),
         (dense(LENGTHS, as_positions=True), 3, 2),
         (dense((40, 20), 2, has_first_keys=True), 0, 4),
     ],
@@ -90,9 +90,7 @@ def test_few_keys_need_no_logits(indexer, draw, case):
     problem = draw(case)
     assert operations(planned(indexer, problem.call, indexer)) == ["selection"]
     with poisoned_allocations():
-        [indices] = problem.call(indexer)
-    judge(indexer, problem, [indices])
-    assert ((indices < 0).int().diff() >= 0).all(), "-1 must come last"
+        judge(indexer, problem, problem.call(indexer))
 
 
 def test_it_chooses_as_the_two_steps_do_on_inexact_values(indexer, draw):
@@ -103,7 +101,7 @@ def test_it_chooses_as_the_two_steps_do_on_inexact_values(indexer, draw):
     logits = indexer.fp8_paged_mqa_logits(q, cache, weights, lengths, table, schedule, 128)
     expected = indexer.top_k_page_table_transform(logits, table, lengths[:, 0], k, page_size=64)
     indices = indexer.select_paged_keys(q, cache, weights[:, None], lengths, table, k)
-    assert torch.equal(indices[:, 0].sort().values, expected.sort().values)
+    assert torch.equal(indices[:, 0], expected)
 
 
 def test_inputs_that_need_gradients_give_plain_indices(indexer, draw):
@@ -124,7 +122,6 @@ def test_inputs_that_need_gradients_give_plain_indices(indexer, draw):
         (small_paged((9,)), {"slot_page_size": 4}, ValueError, "slot_page_size .* got 4"),
         (small_paged((9,), slot_page_size=4), {"slot_page_size": 0}, ValueError, "slot_page_size .* got 0"),
         (small_paged((9,), slot_page_size=4), {"as_positions": True}, ValueError, r"slot_table .* got shape \[1, 3\]"),
-        (small_paged((9,), has_first_keys=True), {}, NotImplementedError, "first_keys needs as_positions"),
     ],
 )
 def test_a_bad_option_is_refused(indexer, draw, case, change, error, message):

@@ -37,6 +37,8 @@ class Problem:
     fast: bool | None = True
     # On NVIDIA's other cards, each set of paths that the call's launches may take.
     on_ampere: Sequence[set[str]] = ({"portable"},)
+    # Likewise on Hopper, in place of `fast`, for a call of several operations.
+    on_hopper: Sequence[set[str]] = ()
     # Whether the call is of an operation that has only one path, and so must choose none.
     pathless: bool = False
     # The arguments that the call may leave anything in.
@@ -96,6 +98,8 @@ class Problem:
             return [set()]
         if wanted == "ampere":
             return list(self.on_ampere)
+        if wanted == "hopper" and self.on_hopper:
+            return list(self.on_hopper)
         return [{wanted}, {"portable"}] if self.fast is None else [{wanted if self.fast else "portable"}]
 
     def _fresh_outputs(self, arguments: dict[str, Any], dtype: torch.dtype | None) -> dict[str, Tensor]:

@@ -19,21 +19,17 @@ class Indexer(Benchmark):
     def _weights(self, rows: int) -> Tensor:
         return torch.randint(-8, 9, (rows, self.heads), device=self.device) / 8
 
-    def _expected(self) -> Tensor:
-        """The reference's indices, in the output's order."""
-        expected = getattr(self.kernel.reference, self.function)(*self.arguments).sort().values
-        return expected.scatter(2, self.out.argsort(), expected)
-
-    verify_prefill = verify_decode = _expected
-
     def setup_prefill(self) -> None:
         kv = self._codes(self.length), torch.rand(self.length, device=self.device) + 0.5
         ends = torch.arange(self.length - self.queries, self.length, dtype=torch.int32, device=self.device) + 1
         q, weights = self._codes(self.queries, self.heads), self._weights(self.queries)
-        self.function, self.arguments = "select_keys", (q, kv, weights, torch.zeros_like(ends), ends, self.k)
+        self.arguments = (q, kv, weights, torch.zeros_like(ends), ends, self.k)
 
     def benchmark_prefill(self) -> None:
         self.out = self.kernel.select_keys(*self.arguments)
+
+    def verify_prefill(self) -> Tensor:
+        return self.kernel.reference.select_keys(*self.arguments)
 
     def setup_decode(self) -> None:
         pages = self.batch * self.length // PAGE_SIZE
@@ -41,8 +37,10 @@ class Indexer(Benchmark):
         cache = torch.cat([part.view(torch.uint8) for part in parts], 1).view(pages, PAGE_SIZE, 1, 132)
         table = torch.randperm(pages, device=self.device).int().view(self.batch, -1)
         q, weights = self._codes(self.batch, 1, self.heads), self._weights(self.batch)
-        self.function = "select_paged_keys"
         self.arguments = (q, cache, weights, table.new_full((self.batch,), self.length), table, self.k)
 
     def benchmark_decode(self) -> None:
         self.out = self.kernel.select_paged_keys(*self.arguments)
+
+    def verify_decode(self) -> Tensor:
+        return self.kernel.reference.select_paged_keys(*self.arguments)

@@ -23,4 +23,4 @@ def test_decode_finds_the_keys_that_point_its_way():
     indexer.indexer_k_quant_and_cache(keys, cache, slots, 128, "ue8m0")
     indices = indexer.select_paged_keys(q, cache, weights, lengths, table, k=3)
 
-    assert sorted(indices.flatten().tolist()) == [35, 67, 114]
+    assert indices.tolist() == [[[67, 114, 35]]]

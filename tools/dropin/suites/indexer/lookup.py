@@ -26,9 +26,11 @@ def _weights(*shape: int) -> Tensor:
     return torch.randint(-32, 33, shape) / 32
 
 
-def _problem(function: str, arguments: dict[str, Any], fast: bool | None) -> Problem:
-    outputs: dict[str, Any] = {"indices": None}
-    return Problem(function, arguments, outputs, fast=fast, most_scratch_bytes=MOST_SCRATCH_BYTES, unordered=True)
+def _problem(function: str, arguments: dict[str, Any]) -> Problem:
+    """Only FP8 logits have a fast path, and only on Hopper. The top-k has one on every NVIDIA card."""
+    on_hopper = {"hopper"} if arguments["q"].dtype == FP8 else {"portable", "hopper"}
+    paths: dict[str, Any] = {"on_hopper": [on_hopper], "on_ampere": [{"portable", "ampere"}]}
+    return Problem(function, arguments, {"indices": None}, most_scratch_bytes=MOST_SCRATCH_BYTES, **paths)
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,6 @@ class Select:
     has_offsets: bool = False
     # With bounds outside the keys, and keys that are NaN.
     irregular: bool = False
-    fast: bool | None = True
 
     def build(self, kernel: ModuleType) -> Problem:
         starts, ends, count = [], [], 0
@@ -67,7 +68,7 @@ class Select:
             "max_seqlen_k": self.max_seqlen_k,
             "offsets": torch.randint(1000, (rows,), dtype=torch.int32) if self.has_offsets else None,
         }
-        return _problem("select_keys", arguments, self.fast)
+        return _problem("select_keys", arguments)
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,6 @@ class SelectPaged:
     as_positions: bool = False
     # With lengths outside the table, and entries outside the cache after each request's last page.
     irregular: bool = False
-    fast: bool | None = True
 
     def build(self, kernel: ModuleType) -> Problem:
         batch, longest = len(self.lengths), max(self.lengths, default=1)
@@ -112,7 +112,7 @@ class SelectPaged:
         if self.slot_page_size:
             arguments["slot_table"] = _shuffled_table(batch, longest, self.slot_page_size)
             arguments["slot_page_size"] = self.slot_page_size
-        return _problem("select_paged_keys", arguments, self.fast)
+        return _problem("select_paged_keys", arguments)
 
     def _cache(self, pages: int, page_size: int) -> Tensor:
         keys = _small(self.dtype, pages, page_size)

@@ -89,7 +89,7 @@ def checks(on_gpu: bool) -> dict[str, Case]:
     return {
         f"select-prefill-{queries}-{keys}": Select([(queries, keys), (3, 3)], k),
         f"select-decode-b4-{keys}": SelectPaged(lengths, 2, k),
-        f"select-dense-bf16-b4-{keys}": SelectPaged(lengths, 1, k, 32, torch.bfloat16, None, as_positions=True, fast=None),
+        f"select-dense-bf16-b4-{keys}": SelectPaged(lengths, 1, k, 32, torch.bfloat16, None, as_positions=True),
     }
 
 

@@ -1,8 +1,8 @@
 """From queries to the indices that flash-mla's sparse kernels take.
 
-Each query gets its `k` keys with the largest logits, exactly and repeatably, in no particular order. Ties go to the
-earlier key and NaN ranks lowest. A query with fewer keys gets them all, and then -1. The logits exist only for as many
-queries at a time as fit a bounded scratch.
+Each query gets its `k` keys with the largest logits, exactly and repeatably, in rising order of position. Ties go to
+the earlier key and NaN ranks lowest. A query with fewer keys gets them all, and then -1. The logits exist only for as
+many queries at a time as fit a bounded scratch.
 """
 
 from collections.abc import Sequence
@@ -67,8 +67,7 @@ def select_paged_keys(
         block_table: int32 [B, any width]. None gives request b page b, as in a dense cache [B, length, 128], which may
             grow with no new plan.
         max_context_len: no query sees keys past this many. With a table much wider than that it saves scratch.
-        first_keys: int32 [B, n]. Each query skips the keys before this position. With a table it needs
-            `as_positions`.
+        first_keys: int32 [B, n]. Each query skips the keys before this position.
         slot_table, slot_page_size: the attention cache's own table and page size, where they differ.
         as_positions: return each key's position in its request, not its slot.
 

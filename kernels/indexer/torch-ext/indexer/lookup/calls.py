@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._runtime import AnyTensor, UnsupportedError, check_integer, check_strided, checked_flag, is_tensor
+from .._runtime import AnyTensor, check_integer, check_strided, checked_flag, is_tensor
 from ..logits.checks import FP8_OR_16_BITS, check_flat, check_paged
 from ..selection.calls import MOST_COLUMNS
 
@@ -70,8 +70,6 @@ class Paged(NamedTuple):
             _check_count("slot_page_size", self.slot_page_size, 1)
             if self.slot_table is None:
                 raise ValueError(f"slot_page_size must be None without a slot_table, got {self.slot_page_size}")
-        if self.first_keys is not None and self.table_of_slots is not None:
-            raise UnsupportedError("first_keys needs as_positions=True wherever there is a table, got False")
 
     @property
     def table_of_slots(self) -> AnyTensor | None:

@@ -37,27 +37,29 @@ def add_paged(plan: Plan, call: Paged, out: Operand) -> None:
     table, most, spans = call.table_of_slots, most_rows(columns), None
     numbers_pages = table is None and not call.as_positions
     # Plain decode is spared this launch: both of its kernels read the lengths as they are given.
-    if call.first_keys is not None or numbers_pages or queries > most:
+    if numbers_pages or queries > most:
         limits, step = Limits(columns, columns, call.k), page_size if numbers_pages else 0
-        spans = add_spans(plan, (batch, queries), call.first_keys, call.context_lens, limits, request_step=step)
+        spans = add_spans(plan, (batch, queries), None, call.context_lens, limits, request_step=step)
 
     scratch = None
     for requests, own, rows in _paged_chunks(batch, queries, most):
         q, count = call.q[requests, own], rows.stop - rows.start
         scratch = new_logits(plan, count, columns) if scratch is None else scratch
-        logits, starts, offsets = scratch[:count], None, None
+        logits, starts = scratch[:count], None if call.first_keys is None else call.first_keys[requests, own]
         if spans is None:
-            ends = lengths = call.context_lens[requests]
+            ends = scored_ends = call.context_lens[requests]
         else:
-            starts, ends, lengths = (part[rows].view(*q.shape[:2]) for part in spans[:3])
-            offsets = spans.offsets[rows] if table is None else None
+            ends, scored_ends = (part[rows].view(*q.shape[:2]) for part in (spans.lengths, spans.scored_ends))
         if columns > call.k:
             cache, pages = _pages_of(call, requests)
-            weights = call.weights[rows]
-            add_paged_logits(plan, q, cache, weights, ends, pages, logits, starts=starts, shifts=starts is not None)
-        selection = Selection(logits, lengths, out[rows], group=q.shape[1], offsets=offsets)
+            add_paged_logits(plan, q, cache, call.weights[rows], scored_ends, pages, logits, starts=starts)
+        selection = Selection(logits, ends, out[rows], group=q.shape[1])
+        if starts is not None:
+            selection = selection._replace(starts=starts, are_ends=True, is_absolute=True)
         if table is not None:
             selection = selection._replace(table=table[requests], page_size=call.slot_page_size or page_size)
+        elif spans is not None:
+            selection = selection._replace(offsets=spans.offsets[rows])
         select_top(plan, selection)
 
 
