@@ -103,7 +103,9 @@ class Attention:
         keys = torch.empty(len(positions), HEAD, dtype=FP8), torch.empty(len(positions))
         self.indexer.cp_gather_indexer_k_quant_cache(self.index_cache, *keys, self.table, bounds)
         starts = bounds[requests]
-        return self.indexer.select_keys(tokens.index_q, keys, tokens.index_weights, starts, starts + positions + 1, self.k)
+        return self.indexer.select_keys(
+            tokens.index_q, keys, tokens.index_weights, starts, starts + positions + 1, self.k
+        )
 
     def prefill(self, tokens: Tokens, indices: Tensor) -> Tensor:
         return self.mla.flash_mla_sparse_fwd(tokens.q, tokens.latent, indices, SOFTMAX_SCALE)[0]
@@ -137,7 +139,9 @@ def run(indexer: ModuleType, mla: ModuleType, sizes: Sizes) -> Iterator[tuple[st
     prompts = torch.repeat_interleave(lengths), torch.cat([torch.arange(length) for length in sizes.prompts]).int()
     steps = [("prefill", Attention.select_for_prefill, Attention.prefill, *prompts)]
     for step in range(sizes.steps):
-        steps += [(f"decode {step}", Attention.select_for_decode, Attention.decode, torch.arange(batch), lengths + step)]
+        steps += [
+            (f"decode {step}", Attention.select_for_decode, Attention.decode, torch.arange(batch), lengths + step)
+        ]
 
     for name, select, attend, requests, positions in steps:
         tokens = layer.before(torch.randn(len(positions), sizes.hidden).bfloat16(), positions)

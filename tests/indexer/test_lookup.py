@@ -46,7 +46,10 @@ def test_8192_queries_over_300000_keys_plan_under_a_gibibyte(indexer, device):
 @pytest.mark.parametrize(("batch", "queries"), [(4096, 2), (2, 4096)])
 def test_a_wide_table_plans_under_a_gibibyte(indexer, device, batch, queries):
     q, weights = hollow(device, FP8, batch, queries, 64, 128), hollow(device, torch.float32, batch * queries, 64)
-    cache, table = torch.zeros(1, 64, 1, 132, dtype=torch.uint8, device=device), hollow(device, torch.int32, batch, 4700)
+    cache, table = (
+        torch.zeros(1, 64, 1, 132, dtype=torch.uint8, device=device),
+        hollow(device, torch.int32, batch, 4700),
+    )
     plan = planned(indexer, indexer.select_paged_keys, q, cache, weights, table[:, 0], table)
     assert scratch_bytes(plan) + 8192 * 2048 * 4 < GIB
 

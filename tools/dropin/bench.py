@@ -139,7 +139,7 @@ def race(
         # The timed calls built on one another's updates, whereas the reference starts afresh.
         record["error_over_allowed"] = judge(kernel, problem, problem.call(kernel) if problem.updated else results)
         for name, outputs in peer_outputs.items():
-            distance = _distance(problem.in_order(results), problem.in_order(outputs), workload.compared_elements)
+            distance = _distance(workload.in_order(results), workload.in_order(outputs), workload.compared_elements)
             if not distance <= workload.most_distance:
                 raise ParityError(f"relative L2 distance {distance:.1e} from {name}")
             peers[name]["distance"] = distance

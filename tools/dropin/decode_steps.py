@@ -68,7 +68,9 @@ def _selection(indexer: ModuleType, is_paged: bool) -> Step:
         lengths, table = counts[length : length + 1].clone(), counts[: length // 64 + 1][None]
         if is_paged:
             return partial(indexer.select_paged_keys, codes, cache, weights, lengths, table, 512)
-        return partial(indexer.select_paged_keys, q, keys[:length][None], weights, lengths, None, 512, as_positions=True)
+        return partial(
+            indexer.select_paged_keys, q, keys[:length][None], weights, lengths, None, 512, as_positions=True
+        )
 
     return step
 

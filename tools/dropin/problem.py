@@ -55,8 +55,6 @@ class Problem:
     most_scratch_bytes: int = 128 << 20
     # The arguments that the call changes, such as a cache. It gets copies, which follow its results in `outputs`.
     updated: Sequence[str] = field(default=())
-    # Whether each output's last dimension holds indices in no particular order.
-    unordered: bool = False
 
     def call(self, api: Any, **overrides: Any) -> list[Tensor]:
         return self.call_function(getattr(api, self.function), **overrides)
@@ -88,9 +86,6 @@ class Problem:
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in self.arguments.items() if isinstance(value, Tensor)}
-
-    def in_order(self, results: Sequence[Tensor]) -> list[Tensor]:
-        return [result.sort().values if self.unordered else result for result in results]
 
     def allowed_paths(self, wanted: str) -> list[set[str]]:
         """What `taking(wanted)` may record of this call."""
@@ -175,7 +170,7 @@ def judge(kernel: ModuleType, problem: Problem, results: Sequence[Tensor]) -> fl
     else:
         exact = problem.call(kernel.reference, **sample, precision=torch.float64)
         rough = problem.call(kernel.reference, **sample, precision=problem.precision)
-    worst, results, exact = 0.0, problem.in_order(results), problem.in_order(exact)
+    worst = 0.0
     for position, (name, tolerance) in enumerate(problem.outputs.items()):
         if tolerance is None:
             compare_exactly(name, results[position][rows], exact[position])

@@ -36,10 +36,15 @@ class Workload:
     compared_outputs: int = 1
     # Broadcasts against those outputs, and is False where they are padding, in which a peer may leave anything.
     compared_elements: Tensor | None = None
+    # Whether those outputs are rows of indices, which a peer may give in any order.
+    unordered: bool = False
     # Whether to report each entrant's peak memory.
     measure_memory: bool = False
     # The calls in one timed run, for a kernel as short as the timer's own overhead.
     repeats: int = 1
+
+    def in_order(self, outputs: list[Tensor]) -> list[Tensor]:
+        return [output.sort().values for output in outputs] if self.unordered else outputs
 
     def beside_torch_alone(self) -> "Workload":
         return replace(self, peers=[peer for peer in self.peers if peer.module.partition(".")[0] == "torch"])

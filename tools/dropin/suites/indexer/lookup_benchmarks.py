@@ -69,7 +69,8 @@ def _workload(problem: Problem, chain: Callable[..., Call], pairs: int, keys: in
     peers = [Peer(f"DeepGEMM+{name}", "deep_gemm", partial(chain, top_k)) for name, top_k in rivals.items()]
     size = q.nbytes + 132 * keys + 4 * k * q[..., 0, 0].numel()
     # FP8 products run at twice the rate by which the limit is reckoned, so they count half.
-    return Workload(problem, pairs * q.shape[-2] * 128, size, peers, most_distance=_MOST_DISTANCE, measure_memory=True)
+    flops = pairs * q.shape[-2] * 128
+    return Workload(problem, flops, size, peers, unordered=True, most_distance=_MOST_DISTANCE, measure_memory=True)
 
 
 def prefill(kernel: ModuleType, heads: int, batch: int, queries: int, keys: int, k: int = 2048) -> Workload:
