@@ -48,10 +48,12 @@ class Select:
     irregular: bool = False
 
     def build(self, kernel: ModuleType) -> Problem:
-        starts, ends, count = [], [], 0
-        for queries, keys in self.requests:
+        starts: list[int] = []
+        ends: list[int] = []
+        count = 0
+        for queries, length in self.requests:
             starts += [count] * queries
-            count += keys
+            count += length
             ends += range(count - queries + 1, count + 1)
         start, end = (torch.tensor(bounds, dtype=torch.int32) for bounds in (starts, ends))
         rows, keys, scales = len(starts), _small(self.dtype, count), torch.rand(count) + 0.5

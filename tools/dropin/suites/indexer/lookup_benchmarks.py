@@ -1,4 +1,4 @@
-"""The one call's rows in `dropin check` and `dropin bench`. Its peers are DeepGEMM's logits and then another's top-k."""
+"""The one call in `dropin check` and `dropin bench`. A peer is DeepGEMM's logits, and then a library's top-k."""
 
 from collections.abc import Callable
 from functools import partial
