@@ -25,3 +25,9 @@ def compiled_calls(kernel, path):
 
 def swept_calls(kernel):
     return [problem for part in _PARTS for problem in part.swept_calls(kernel)]
+
+
+def check_binary(binary):
+    for part in _PARTS:
+        if hasattr(part, "check_binary"):
+            part.check_binary(binary)

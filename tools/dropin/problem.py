@@ -55,6 +55,8 @@ class Problem:
     most_scratch_bytes: int = 128 << 20
     # The arguments that the call changes, such as a cache. It gets copies, which follow its results in `outputs`.
     updated: Sequence[str] = field(default=())
+    # False where the first output may hold anything. The reference has -inf there.
+    written: Tensor | None = None
 
     def call(self, api: Any, **overrides: Any) -> list[Tensor]:
         return self.call_function(getattr(api, self.function), **overrides)
@@ -157,6 +159,8 @@ def judge(kernel: ModuleType, problem: Problem, results: Sequence[Tensor]) -> fl
     """Compare with the kernel's reference. Return the largest share of an allowance used, or raise ParityError."""
     if len(results) != len(problem.outputs):
         raise ParityError(f"expected {list(problem.outputs)}, got {len(results)} results")
+    if problem.written is not None:
+        results = [results[0].masked_fill(~problem.written, -torch.inf), *results[1:]]
     sample: dict[str, Any] = {}
     rows = compared_rows(problem, results)
     if rows:
