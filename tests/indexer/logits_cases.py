@@ -14,7 +14,21 @@ PARITY = {
     "logits-paged-odd-pages": Decode((50, 7), heads=5, channels=32, page_size=3, page_gap=4, columns=40, fast=False),
     "logits-paged-long-drafts": Decode((140, 20), tokens=33, heads=2, page_size=128, page_gap=512),
 }
-GPU_PARITY, PROBED, UNPROBED, ACCEPTED, BATCHED, GROWING = {}, {}, {}, {}, {}, {}
+GPU_PARITY = {
+    "logits-prefill-h64": Prefill(700, 5000, coarse=False),
+    "logits-prefill-h32-requests": Prefill(333, 1500, requests=5, heads=32),
+    "logits-prefill-many-groups": Prefill(9000, 700, ranges="random"),
+    "logits-prefill-shifted": Prefill(301, 3001, requests=3, max_seqlen_k=3001),
+    "logits-prefill-h48": Prefill(100, 2000, heads=48, ranges="wild"),
+    "logits-prefill-h128": Prefill(100, 2000, heads=128),
+    "logits-paged-long": Decode((131072,), heads=32, coarse=False),
+    "logits-paged-batch": Decode(tuple(range(0, 9000, 71)), tokens=2),
+    "logits-paged-many-requests": Decode((0, 300, 5, 64, 1000) * 260),
+    "logits-paged-all-empty": Decode((0,) * 5),
+    "logits-paged-small-pages": Decode((20000, 17, 4000), tokens=4, page_size=16, is_wild=True),
+    "logits-paged-large-pages": Decode((20000, 17, 4000), tokens=9, page_size=256),
+}
+PROBED, UNPROBED, ACCEPTED, BATCHED, GROWING = {}, {}, {}, {}, {}
 REPLAYED, TRACED, CONTIGUOUS_ONLY = [], [], []
 SPILL_BUDGETS, STACK_BUDGETS, SWEPT_VARIANTS = {}, {}, {}
 

@@ -46,8 +46,9 @@ def _load_heads(
 
 @triton.jit
 def _sum_heads(tile: tl.tensor, heads: tl.tuple, TILE: tl.constexpr) -> tl.tensor:
+    QUERIES: tl.constexpr = TILE.queries
     terms = relu(tl.dot(tile, heads[0])) * heads[1][None, :]
-    return tl.sum(terms.reshape(TILE.keys, TILE.queries, TILE.heads), 2)
+    return tl.sum(terms.reshape(terms.shape[0], QUERIES, terms.shape[1] // QUERIES), 2)
 
 
 @triton.jit
@@ -65,8 +66,8 @@ def score_few_queries(
         own = (request, first_token, ranges.tokens)
         heads = _load_heads(q, weights, own, 0, FORM, TILE)
         for first_key in range(first, last, TILE.keys):
-            key = tl.multiple_of(first_key, TILE.keys) + tl.arange(0, TILE.keys)
-            place = locate(keys, request, key, last, FORM)
+            key = first_key + tl.arange(0, TILE.keys)
+            place = locate(keys, request, first_key, last, FORM, TILE)
             tile = load_keys(keys, place, FORM, TILE)
             sums = _sum_heads(tile, heads, TILE)
             if FORM.heads > TILE.heads:
@@ -91,12 +92,13 @@ def score_many_queries(
     first, last = _span(start, end, TILE)
     token = tl.minimum(first_token + tl.arange(0, TILE.queries), ranges.tokens - 1)
     for tile_number in range(tl.program_id(0) % parts, tl.cdiv(last - first, TILE.keys), parts):
-        key = first + tile_number * TILE.keys + tl.arange(0, TILE.keys)
-        place = locate(keys, request, key, last, FORM)
+        first_key = first + tile_number * TILE.keys
+        key = first_key + tl.arange(0, TILE.keys)
+        place = locate(keys, request, first_key, last, FORM, TILE)
         tile = load_keys(keys, place, FORM, TILE)
         head = address(q, (request, token))[None, :] + tl.arange(0, FORM.channels)[:, None]
         weight = address(weights, (request, token))
-        sums = tl.zeros((TILE.keys, TILE.queries), tl.float32)
+        sums = tl.zeros((key.shape[0], token.shape[0]), tl.float32)
         for _ in range(FORM.heads):
             sums += relu(tl.dot(tile, factor(tl.load(head), TILE.widening))) * tl.load(weight)[None, :]
             head += q.strides[2]

@@ -55,14 +55,22 @@ def relu(dots: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def locate(keys: Keys, request: tl.tensor, key: tl.tensor, end: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
-    """Each key's page and row, and whether it may be read."""
-    if FORM.has_table:
+def locate(
+    keys: Keys, request: tl.tensor, first_key: tl.tensor, end: tl.tensor, FORM: tl.constexpr, TILE: tl.constexpr
+) -> tl.tuple:
+    """Of each key in a tile: its page, its row, and whether it may be read."""
+    step = tl.arange(0, TILE.keys)
+    key = first_key + step
+    if not FORM.has_table:
+        page, row, exists = request, key, key < end
+    elif FORM.page_size > 0 and FORM.page_size % TILE.keys == 0:
+        page = tl.load(address(keys.table, (request, first_key // FORM.page_size)))
+        row, exists = first_key % FORM.page_size + step, (key < end) & (page >= 0) & (page < keys.pages)
+    else:
         page_size = FORM.page_size if FORM.page_size > 0 else keys.page_size
         page = tl.load(address(keys.table, (request, key // page_size)), key < end, -1)
-        return page, key % page_size, (page >= 0) & (page < keys.pages)
-    else:
-        return key * 0 + request, key, key < end
+        row, exists = key % page_size, (page >= 0) & (page < keys.pages)
+    return page, row, exists
 
 
 @triton.jit
