@@ -1,12 +1,16 @@
 """The logits' cases for the shared tests."""
 
+import re
+
 from dropin.suites.indexer.logits import Decode, Prefill
+
+from ..harness.sass import sass_of
 
 PARITY = {
     "logits-causal": Prefill(35, 150, requests=2, heads=8),
     "logits-few-rows": Prefill(5, 300, coarse=False),
     "logits-wild-ranges": Prefill(19, 300, heads=32, ranges="wild"),
-    "logits-shifted": Prefill(40, 200, heads=3, channels=64, ranges="wild", max_seqlen_k=70),
+    "logits-shifted": Prefill(40, 200, heads=3, channels=64, ranges="wild", max_seqlen_k=70, fast=False),
     "logits-many-heads": Prefill(2, 70, heads=130, channels=32, fast=False),
     "logits-paged": Decode((700, 0, 1, 64, 65)),
     "logits-paged-drafts": Decode((130, 2, 66), tokens=3, per_query=False, coarse=False),
@@ -28,14 +32,52 @@ GPU_PARITY = {
     "logits-paged-small-pages": Decode((20000, 17, 4000), tokens=4, page_size=16, is_wild=True),
     "logits-paged-large-pages": Decode((20000, 17, 4000), tokens=9, page_size=256),
 }
-PROBED, UNPROBED, ACCEPTED, BATCHED, GROWING = {}, {}, {}, {}, {}
-REPLAYED, TRACED, CONTIGUOUS_ONLY = [], [], []
-SPILL_BUDGETS, STACK_BUDGETS, SWEPT_VARIANTS = {}, {}, {}
+
+REPLAYED = ["logits-prefill-h32-requests", "logits-paged-batch"]
+TRACED = ["logits-shifted", "logits-paged-odd-pages"]
+
+# The later names clean nothing, so every column of their cases has a key.
+PROBED = {
+    "probe-logits": Prefill(3, 20, heads=32),
+    "probe-later-logits": Prefill(3, 20, heads=32, ranges="whole", max_seqlen_k=20, function="fp8_fp4_mqa_logits"),
+    "probe-paged-logits": Decode((70, 9), tokens=2, heads=32),
+    "probe-later-paged-logits": Decode((70, 70), heads=32, function="fp8_fp4_paged_mqa_logits"),
+}
+UNPROBED = {"get_num_sms": "it takes no tensor", "get_paged_mqa_logits_metadata": "it reads no tensor"}
+ACCEPTED = dict.fromkeys(
+    ("fp8_paged_mqa_logits", "fp8_fp4_paged_mqa_logits"), "kv_cache:0 kv_cache:1 block_table:1 schedule_meta:0"
+)
+
+BATCHED = {
+    "logits": lambda batch: Prefill(batch, 20, heads=4),
+    "logits-paged": lambda batch: Decode((9,) * batch, heads=4, page_size=16),
+}
+GROWING = {
+    "logits": lambda length: Prefill(2, length, heads=4),
+    "logits-paged": lambda length: Decode((length, 9), heads=4),
+}
+
+SPILL_BUDGETS = {"score_share": (0, 0)}
 
 
 def compiled_calls(kernel, path):
-    return []
+    cases = {"ampere": [], "portable": [Prefill(64, 64), Decode((64,))], "hopper": [Prefill(64, 64), Decode((64,))]}
+    return [case.build(kernel) for case in cases[path]]
 
 
 def swept_calls(kernel):
-    return []
+    for batch, length in ((1, 64), (2, 1), (16, 1000), (33, 4096)):
+        yield Prefill(32 * batch + length % 7, length).build(kernel)
+        yield Decode((length,) * batch).build(kernel)
+
+
+def check_binary(binary):
+    if binary.name == "score_share":
+        assert "score_share_param_0[128]" in binary.asm["ptx"], "the loader's PTX names this descriptor"
+        # Triton before 3.9 cannot give PTX a buffer's address, so the kernel takes its one buffer to come first.
+        [kibibytes] = re.findall(r"ttg.local_alloc.*-> !ttg.memdesc<(\d+)x8x128xi8", binary.asm["ttgir"])
+        others = {*map(int, re.findall(r"@global_smem, i\d+ (\d+)", binary.asm["llir"]))} - {0}
+        assert min(others) >= 1024 * int(kibibytes)
+        # When ptxas gives up on overlapping products, it waits for each step, and says so only in its log.
+        sass = sass_of(binary)
+        assert sass.count("QGMMA") == 4 * sass.count("WARPGROUP.DEPBAR")

@@ -157,9 +157,9 @@ def _trace_flat(call: Flat) -> Tensor:
 
 
 def _check_paged_call(call: Paged) -> bool:
-    check_paged(*call[:5])
     if call.block_table is None:
         raise TypeError("block_table must be a tensor, got None")
+    check_paged(*call[:5])
     check_integer("max_context_len", call.max_context_len, least=0)
     if call.schedule_meta is not None:
         check_strided("schedule_meta", call.schedule_meta, ("num_sms + 1", 2), (torch.int32,), call.q.device)
