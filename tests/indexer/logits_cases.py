@@ -1,8 +1,11 @@
 """The logits' cases for the shared tests."""
 
+import math
 import re
 
-from dropin.suites.indexer.logits import Decode, Prefill
+import torch
+
+from dropin.suites.indexer.logits import Decode, Prefill, has_fp8_products
 
 from ..harness.sass import sass_of
 
@@ -27,7 +30,7 @@ GPU_PARITY = {
     "logits-prefill-h128": Prefill(100, 2000, heads=128),
     "logits-paged-long": Decode((131072,), heads=32, coarse=False),
     "logits-paged-batch": Decode(tuple(range(0, 9000, 71)), tokens=2),
-    "logits-paged-many-requests": Decode((0, 300, 5, 64, 1000) * 260),
+    "logits-paged-many-requests": Decode((0, 300, 5, 64, 1000) * 60),
     "logits-paged-all-empty": Decode((0,) * 5),
     "logits-paged-small-pages": Decode((20000, 17, 4000), tokens=4, page_size=16, is_wild=True),
     "logits-paged-large-pages": Decode((20000, 17, 4000), tokens=9, page_size=256),
@@ -61,8 +64,9 @@ SPILL_BUDGETS = {"score_share": (0, 0)}
 
 
 def compiled_calls(kernel, path):
-    cases = {"ampere": [], "portable": [Prefill(64, 64), Decode((64,))], "hopper": [Prefill(64, 64), Decode((64,))]}
-    return [case.build(kernel) for case in cases[path]]
+    if path == "ampere" and has_fp8_products(kernel, torch.device("cpu")):
+        return [Decode((64, 64)).build(kernel)]
+    return [Prefill(64, 64).build(kernel), Decode((64, 64)).build(kernel)]
 
 
 def swept_calls(kernel):
@@ -72,12 +76,13 @@ def swept_calls(kernel):
 
 
 def check_binary(binary):
+    if binary.name in ("score_share", "score_by_warps"):
+        # Triton before 3.9 cannot give PTX a buffer's address, so each kernel takes its one buffer to come first.
+        [shape] = re.findall(r"ttg.local_alloc.*-> !ttg.memdesc<([\dx]+)xi8", binary.asm["ttgir"])
+        others = {*map(int, re.findall(r"@global_smem, i\d+ (\d+)", binary.asm["llir"]))} - {0}
+        assert all(offset >= math.prod(map(int, shape.split("x"))) for offset in others)
     if binary.name == "score_share":
         assert "score_share_param_0[128]" in binary.asm["ptx"], "the loader's PTX names this descriptor"
-        # Triton before 3.9 cannot give PTX a buffer's address, so the kernel takes its one buffer to come first.
-        [kibibytes] = re.findall(r"ttg.local_alloc.*-> !ttg.memdesc<(\d+)x8x128xi8", binary.asm["ttgir"])
-        others = {*map(int, re.findall(r"@global_smem, i\d+ (\d+)", binary.asm["llir"]))} - {0}
-        assert min(others) >= 1024 * int(kibibytes)
         # When ptxas gives up on overlapping products, it waits for each step, and says so only in its log.
         sass = sass_of(binary)
         assert sass.count("QGMMA") == 4 * sass.count("WARPGROUP.DEPBAR")

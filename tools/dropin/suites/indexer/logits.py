@@ -23,11 +23,18 @@ def draw(*shape: int, coarse: bool) -> Tensor:
     return ((values * 4).round().clamp(-15, 15) / 4 if coarse else values).to(FP8)
 
 
-def _problem(function: str, arguments: dict[str, Any], coarse: bool, fast: bool | None, **options: Any) -> Problem:
-    if "fp4" in function:
+def has_fp8_products(kernel: ModuleType, device: torch.device) -> bool:
+    """Such a card leaves the Ampere path aside."""
+    return kernel._runtime.device.describe_device(device).capability >= 89
+
+
+def _problem(kernel: ModuleType, case: "Prefill | Decode", arguments: dict[str, Any], **options: Any) -> Problem:
+    is_ampere = case.fast and case.heads <= 64 and not has_fp8_products(kernel, arguments["q"].device)
+    options |= {"fast": case.fast, "on_ampere": [{"ampere" if is_ampere else "portable"}]}
+    if "fp4" in case.function:
         arguments = {name: value for name, value in arguments.items() if name != "clean_logits"}
         arguments["q"] = (arguments["q"], None)
-    return Problem(function, arguments, {"logits": LOGITS}, torch.float32 if coarse else FP8, fast=fast, **options)
+    return Problem(case.function, arguments, {"logits": LOGITS}, torch.float32 if case.coarse else FP8, **options)
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ class Prefill:
     cleans: bool = True
     coarse: bool = True
     function: str = "fp8_mqa_logits"
-    fast: bool | None = True
+    fast: bool = True  # whether the Gluon paths suit it
 
     def bounds(self) -> tuple[Tensor, Tensor]:
         rows, count = self.requests * self.queries, self.requests * self.keys
@@ -71,7 +78,7 @@ class Prefill:
             "max_seqlen_k": self.max_seqlen_k,
         }
         by_row = ("q", "weights", "cu_seq_len_k_start", "cu_seq_len_k_end")
-        return _problem(self.function, arguments, self.coarse, self.fast, row_arguments=by_row)
+        return _problem(kernel, self, arguments, row_arguments=by_row)
 
 
 def _wild(count: int, limit: int) -> Tensor:
@@ -94,7 +101,7 @@ class Decode:
     cleans: bool = True
     coarse: bool = True
     function: str = "fp8_paged_mqa_logits"
-    fast: bool | None = True
+    fast: bool = True  # whether the Gluon paths suit it
 
     def pages(self) -> tuple[Tensor, Tensor]:
         """The cache and the table."""
@@ -130,4 +137,4 @@ class Decode:
             "max_context_len": max((*self.lengths, 1)) if self.columns is None else self.columns,
             "clean_logits": self.cleans,
         }
-        return _problem(self.function, arguments, self.coarse, self.fast)
+        return _problem(kernel, self, arguments)

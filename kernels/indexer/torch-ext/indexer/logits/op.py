@@ -23,7 +23,7 @@ from .checks import FP8, check_flat, check_paged
 from .ranges import clean_rows
 from .scoring import Form, Ranges, Scoring
 
-_PATHS = Paths(__package__, "hopper", "portable")
+_PATHS = Paths(__package__, "hopper", "ampere", "portable")
 _ROW_ALIGNMENT = 256  # columns
 _CLEANED_AT_ONCE = 1024
 

@@ -6,26 +6,30 @@ from triton.experimental.gluon.language import constexpr
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor
 
 from ..._runtime.gluon import address_of
-from .loader import Pages, fetch_early, load
+from ..persistent.pages import Pages
+from ..persistent.queries import Rows
+from ..persistent.schedule import Work, find_share
+from .loader import fetch_early, load
 from .protocol import initialise
-from .queries import Rows
-from .schedule import Work, find_share
 from .scorer import score
-
-LOADER_REGISTERS = constexpr(40)
 
 
 @gluon.jit
-def score_share(keys: tensor_descriptor, pages: Pages, rows: Rows, work: Work, FORM: constexpr, TEAM: constexpr) -> None:
+def score_share(
+    keys: tensor_descriptor, pages: Pages, rows: Rows, work: Work, FORM: constexpr, TEAM: constexpr, RING: constexpr
+) -> None:
     """`keys` must be the first parameter, where the loader's PTX finds it."""
-    buffer = gl.allocate_shared_memory(gl.uint8, [TEAM.kibibytes, 8, 128], gl.NVMMASharedLayout(128, 8, rank=2))
+    buffer = gl.allocate_shared_memory(gl.uint8, [RING.kibibytes, 8, 128], gl.NVMMASharedLayout(128, 8, rank=2))
     memory = address_of(buffer, 0)
     fetch_early(work, pages, FORM)
-    initialise(memory, TEAM)
+    initialise(memory, RING)
     share = find_share(work, FORM, TEAM)
     gl.warp_specialize(
-        [(score, (memory, work, share, rows, FORM, TEAM)), (load, (memory, work, share, pages, FORM, TEAM))],
+        [
+            (score, (memory, work, share, rows, FORM, TEAM, RING)),
+            (load, (memory, work, share, pages, FORM, TEAM, RING)),
+        ],
         [1],
-        [TEAM.registers],
+        [32 if TEAM.units == 4 else 40],
     )
     buffer._keep_alive()  # only PTX uses it

@@ -1,26 +1,21 @@
 """One warp, which copies keys by TMA, and their scales a word at a time since those may lie anywhere."""
 
-from typing import Any, NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
-from ..._runtime import Strided, address
+from ..._runtime import address
 from ..._runtime.ptx import run
-from .protocol import advanced, arrive_when_copied, claim, first_cursor, threads
-from .schedule import Share, Work, own_keys, queries_of
-from .team import CHANNELS, KEYS, SCALES_BYTES, TILE_BYTES
+from ..persistent.pages import Pages, page_of
+from ..persistent.queries import threads
+from ..persistent.schedule import Share, Work, own_keys, queries_of
+from ..persistent.team import CHANNELS, KEYS
+from .memory import SCALES_BYTES, TILE_BYTES
+from .protocol import advanced, arrive_when_copied, claim, first_cursor
 
 # Gluon cannot hand PTX a descriptor, so this names the kernel's first parameter.
 _DESCRIPTOR = ".reg .b64 keys; mov.b64 keys, score_share_param_0; cvta.param.u64 keys, keys;"
 _FETCH_DESCRIPTOR = constexpr(f"{{ {_DESCRIPTOR} prefetch.tensormap [keys]; }}")
-
-
-class Pages(NamedTuple):
-    scales: Strided
-    table: Strided
-    count: Any
 
 
 @gluon.constexpr_function
@@ -47,57 +42,48 @@ def fetch_early(work: Work, pages: Pages, FORM: constexpr) -> None:
 
 
 @gluon.jit
-def _pages_from(pages: Pages, request: tensor, key: tensor, end: tensor, FORM: constexpr, TEAM: constexpr) -> tensor:
-    """For each lane, the page of one box. TMA fills that of page -1 with zeros."""
-    key += threads() * TEAM.box
-    if FORM.has_table:
-        page = gl.load(address(pages.table, (request, key // FORM.page_size)), key < end, -1)
-        return page
-    else:
-        return key * 0
-
-
-@gluon.jit
 def _of_lane(x: tensor, lane: tensor) -> tensor:
     return run("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", (x, lane))
 
 
 @gluon.jit
 def _place(pages: Pages, found: tensor, box: tensor, key: tensor, FORM: constexpr) -> gl.tuple:
-    """A key's page and row."""
+    """A key's page and row. Each lane has `found` the page of one box. TMA reads page -1 as zeros."""
     if FORM.has_table:
         page = _of_lane(found, box)
         return gl.where((page >= 0) & (page < pages.count), page, -1), (key.to(gl.uint32) % FORM.page_size).to(gl.int32)
     else:
-        return found, key
+        return found * 0, key
 
 
 @gluon.jit
-def load(memory: tensor, work: Work, share: Share, pages: Pages, FORM: constexpr, TEAM: constexpr) -> None:
-    BOXES: constexpr = KEYS // TEAM.box
+def load(
+    memory: tensor, work: Work, share: Share, pages: Pages, FORM: constexpr, TEAM: constexpr, RING: constexpr
+) -> None:
+    BOXES: constexpr = KEYS // RING.box
     AT_ONCE: constexpr = 32 // BOXES
     cursor = first_cursor()
     for group in range(share.first_group, share.last_group + 1):
         request = queries_of(work, group, FORM, TEAM)[0]
         first, tiles, end = own_keys(work, share, group, FORM, TEAM)
-        upcoming = _pages_from(pages, request, first, end, FORM, TEAM)
+        upcoming = page_of(pages, request, first + threads() * RING.box, end, FORM)
         for first_tile in range(0, tiles, AT_ONCE):
             found = upcoming
-            upcoming = _pages_from(pages, request, first + (first_tile + AT_ONCE) * KEYS, end, FORM, TEAM)
+            upcoming = page_of(pages, request, first + (first_tile + AT_ONCE) * KEYS + threads() * RING.box, end, FORM)
             for tile in range(gl.minimum(tiles - first_tile, AT_ONCE)):
                 first_key = first + (first_tile + tile) * KEYS
-                filled = claim(memory, cursor, TEAM)
+                filled = claim(memory, cursor, RING)
                 for box in gl.static_range(BOXES):
-                    page, row = _place(pages, found, tile * BOXES + box, first_key + box * TEAM.box, FORM)
-                    target = memory + cursor.stage * TILE_BYTES + box * TEAM.box * CHANNELS
-                    run(_box_copy(TEAM.streams), "=r,r,r,r,r", (target, row, page, filled))
+                    page, row = _place(pages, found, tile * BOXES + box, first_key + box * RING.box, FORM)
+                    target = memory + cursor.stage * TILE_BYTES + box * RING.box * CHANNELS
+                    run(_box_copy(RING.streams), "=r,r,r,r,r", (target, row, page, filled))
                 for half in gl.static_range(2):
                     key = 32 * half + threads()
-                    page, row = _place(pages, found, tile * BOXES + key // TEAM.box, first_key + key, FORM)
+                    page, row = _place(pages, found, tile * BOXES + key // RING.box, first_key + key, FORM)
                     size = gl.where((page >= 0) & (first_key + key < end), 4, 0)
-                    target = memory + TEAM.scales_at + cursor.stage * SCALES_BYTES + 4 * key
+                    target = memory + RING.scales_at + cursor.stage * SCALES_BYTES + 4 * key
                     source = address(pages.scales, (page, row))
                     run("cp.async.ca.shared.global [$1], [$2], 4, $3;", "=r,r,l,r", (target, source, size))
                 arrive_when_copied(filled)
-                cursor = advanced(cursor, TEAM)
+                cursor = advanced(cursor, RING)
     run("cp.async.wait_all;", "=r", ())

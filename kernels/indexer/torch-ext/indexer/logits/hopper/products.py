@@ -1,10 +1,8 @@
-"""A set's product with a tile of keys, and its sum over the heads. A product is a tuple of one thread's registers."""
+"""A set's product with a tile of keys; it is a tuple of one thread's registers."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
-
-from ..._runtime.ptx import run
 
 
 @gluon.constexpr_function
@@ -38,9 +36,16 @@ def _wait_ptx(others: int) -> str:
 
 
 @gluon.jit
-def start_product(keys: tensor, heads: tensor, COLUMNS: constexpr, fragments: gl.tuple = ()) -> gl.tuple:
+def start_product(keys: tensor, heads: tensor, COLUMNS: constexpr, fragments: gl.tuple) -> gl.tuple:
     COUNT: constexpr = COLUMNS // 2
-    return gl.inline_asm_elementwise(_product_ptx(COLUMNS, len(fragments) > 0), _fresh(COUNT, len(fragments)), (keys, heads) + fragments, (gl.float32,) * COUNT, False, 1)
+    return gl.inline_asm_elementwise(
+        _product_ptx(COLUMNS, len(fragments) > 0),
+        _fresh(COUNT, len(fragments)),
+        (keys, heads) + fragments,
+        (gl.float32,) * COUNT,
+        False,
+        1,
+    )
 
 
 @gluon.jit
@@ -48,38 +53,3 @@ def await_product(dots: gl.tuple, LATER: constexpr) -> gl.tuple:
     """`LATER` products, started after this one, may still be running."""
     COUNT: constexpr = len(dots)
     return gl.inline_asm_elementwise(_wait_ptx(LATER), _in_place(COUNT), dots, (gl.float32,) * COUNT, False, 1)
-
-
-@gluon.constexpr_function
-def _sum_ptx(heads: int) -> str:
-    """The operands are the product and then the weights. It is one statement, so that LLVM leaves it where it is."""
-    lines = [".reg .f32 positive"]
-    for head in range(heads):
-        for key in range(2):
-            factors = f"positive, ${2 + 2 * heads + head}"
-            lines += [f"max.NaN.f32 positive, ${2 + head // 2 * 4 + 2 * key + head % 2}, 0.0"]
-            lines += [f"fma.rn.f32 ${key}, {factors}, ${key}" if head else f"mul.f32 ${key}, {factors}"]
-    return "{ " + "; ".join(lines) + "; }"
-
-
-@gluon.constexpr_function
-def _sum_constraints(heads: int) -> str:
-    return "=&f,=&f" + ",f" * 3 * heads
-
-
-@gluon.jit
-def _of_neighbour(x: tensor, DISTANCE: constexpr) -> tensor:
-    PTX: constexpr = "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;"
-    return gl.inline_asm_elementwise(PTX, "=f,f,r", (x, gl.to_tensor(DISTANCE)), gl.float32, False, 1)
-
-
-@gluon.jit
-def sum_heads(dots: gl.tuple, weights: gl.tuple, is_odd: tensor, LANES: constexpr) -> gl.tuple:
-    """For a thread's two keys; or if lanes share a query, for the first in an even lane and the second in an odd."""
-    HEADS: constexpr = len(weights)
-    sums = gl.inline_asm_elementwise(_sum_ptx(HEADS), _sum_constraints(HEADS), dots + weights, (gl.float32,) * 2, False, 1)
-    if LANES == 1:
-        return sums
-    else:
-        own = gl.where(is_odd, sums[1], sums[0]) + _of_neighbour(gl.where(is_odd, sums[0], sums[1]), 1)
-        return (own + _of_neighbour(own, 2) if LANES == 4 else own,)

@@ -15,7 +15,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
 from ..._runtime.ptx import run
-from .team import TILE_BYTES
+from ..persistent.queries import threads
+from .memory import TILE_BYTES
 
 _FIRST_OWN_BARRIER = constexpr(8)  # Triton takes the first few
 _INITIALISE = constexpr("""{
@@ -36,22 +37,16 @@ class Cursor(NamedTuple):
 
 
 @gluon.jit
-def threads() -> tensor:
-    """Each thread's number in its role."""
-    return gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+def filled_barrier(memory: tensor, stage: tensor, RING: constexpr) -> tensor:
+    return memory + RING.barriers_at + 16 * stage
 
 
 @gluon.jit
-def filled_barrier(memory: tensor, stage: tensor, TEAM: constexpr) -> tensor:
-    return memory + TEAM.barriers_at + 16 * stage
-
-
-@gluon.jit
-def initialise(memory: tensor, TEAM: constexpr) -> None:
+def initialise(memory: tensor, RING: constexpr) -> None:
     stage = threads()
-    arrivals = gl.to_tensor(32 + 1), gl.to_tensor(4 * TEAM.warpgroups)
-    exists = (stage < TEAM.stages).to(gl.int32)
-    run(_INITIALISE, "=r,r,r,r,r", (filled_barrier(memory, stage, TEAM), arrivals[0], arrivals[1], exists))
+    arrivals = gl.to_tensor(32 + 1), gl.to_tensor(gl.num_warps())
+    exists = (stage < RING.stages).to(gl.int32)
+    run(_INITIALISE, "=r,r,r,r,r", (filled_barrier(memory, stage, RING), arrivals[0], arrivals[1], exists))
 
 
 @gluon.jit
@@ -60,15 +55,15 @@ def first_cursor() -> Cursor:
 
 
 @gluon.jit
-def advanced(cursor: Cursor, TEAM: constexpr) -> Cursor:
-    wraps = cursor.stage == TEAM.stages - 1
+def advanced(cursor: Cursor, RING: constexpr) -> Cursor:
+    wraps = cursor.stage == RING.stages - 1
     return Cursor(gl.where(wraps, 0, cursor.stage + 1), cursor.phase ^ wraps.to(gl.int32))
 
 
 @gluon.jit
-def claim(memory: tensor, cursor: Cursor, TEAM: constexpr) -> tensor:
+def claim(memory: tensor, cursor: Cursor, RING: constexpr) -> tensor:
     """Wait for the stage to be free, and return the barrier that its copies must signal."""
-    filled = filled_barrier(memory, cursor.stage, TEAM)
+    filled = filled_barrier(memory, cursor.stage, RING)
     run(_WAIT, "=r,r,r", (filled + 8, cursor.phase ^ 1))  # a new barrier counts as having passed phase 1
     run(_EXPECT, "=r,r,r", (filled, gl.to_tensor(TILE_BYTES)))
     return filled
@@ -80,13 +75,13 @@ def arrive_when_copied(filled: tensor) -> None:
 
 
 @gluon.jit
-def receive(memory: tensor, cursor: Cursor, TEAM: constexpr) -> None:
-    run(_WAIT, "=r,r,r", (filled_barrier(memory, cursor.stage, TEAM), cursor.phase))
+def receive(memory: tensor, cursor: Cursor, RING: constexpr) -> None:
+    run(_WAIT, "=r,r,r", (filled_barrier(memory, cursor.stage, RING), cursor.phase))
 
 
 @gluon.jit
-def release(memory: tensor, cursor: Cursor, TEAM: constexpr) -> None:
-    run(_ARRIVE, "=r,r", (filled_barrier(memory, cursor.stage, TEAM) + 8,))
+def release(memory: tensor, cursor: Cursor, RING: constexpr) -> None:
+    run(_ARRIVE, "=r,r", (filled_barrier(memory, cursor.stage, RING) + 8,))
 
 
 @gluon.jit
@@ -97,18 +92,22 @@ def meet(warpgroup: tensor) -> None:
 
 
 @gluon.jit
-def await_turn(warpgroup: tensor, TEAM: constexpr) -> None:
-    if TEAM.ordered:
+def await_turn(warpgroup: tensor, RING: constexpr) -> None:
+    if RING.ordered:
         run("bar.sync $1, 256;", "=r,r", (12 + warpgroup,))
 
 
 @gluon.jit
-def pass_turn(warpgroup: tensor, TEAM: constexpr) -> None:
-    if TEAM.ordered:
-        run("bar.arrive $1, 256;", "=r,r", (12 + ((warpgroup + 1) & (TEAM.warpgroups - 1)),))
+def pass_turn(warpgroup: tensor, RING: constexpr) -> None:
+    if RING.ordered:
+        run("bar.arrive $1, 256;", "=r,r", (12 + ((warpgroup + 1) & ((gl.num_warps() // 4) - 1)),))
 
 
 @gluon.jit
-def first_turn(warpgroup: tensor, TEAM: constexpr) -> None:
-    if TEAM.ordered:
-        run("{ .reg .pred p; setp.eq.u32 p, $1, $2; @p bar.arrive 12, 256; }", "=r,r,r", (warpgroup, gl.to_tensor(TEAM.warpgroups - 1)))
+def first_turn(warpgroup: tensor, RING: constexpr) -> None:
+    if RING.ordered:
+        run(
+            "{ .reg .pred p; setp.eq.u32 p, $1, $2; @p bar.arrive 12, 256; }",
+            "=r,r,r",
+            (warpgroup, gl.to_tensor((gl.num_warps() // 4) - 1)),
+        )

@@ -4,97 +4,106 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
-from ..._runtime.ptx import pinned, uniform
-from .products import await_product, start_product, sum_heads
-from .protocol import advanced, first_cursor, meet, receive, release, threads, await_turn, pass_turn, first_turn
-from .queries import Queries, Rows, heads_address, key_in_tile, load_queries, start_copying_heads
-from .schedule import Share, Work, own_keys
-from .team import KEYS, SCALES_BYTES, TILE_BYTES
+from ..._runtime import address
+from ..._runtime.ptx import opaque, pinned, run, uniform
+from ..persistent.queries import Rows, load_queries, own_key, place_and_head, threads, token_at
+from ..persistent.schedule import Share, Work, own_keys, queries_of
+from ..persistent.sums import read_scales, store_logits
+from ..persistent.team import CHANNELS, KEYS
+from .memory import SCALES_BYTES, TILE_BYTES
+from .products import await_product, start_product
+from .protocol import advanced, await_turn, first_cursor, first_turn, meet, pass_turn, receive, release
 
 
 @gluon.jit
-def _read_scales(first: tensor, TEAM: constexpr) -> gl.tuple:
-    scales = ()
-    for key in gl.static_range(2 if TEAM.lanes == 1 else 1):
-        scales += (gl.inline_asm_elementwise("ld.shared.f32 $0, [$1];", "=f,r", (first + 32 * key,), gl.float32, False, 1),)
-    return scales
+def _heads_of(heads: tensor, warpgroup: tensor, group: tensor, SET: constexpr, TEAM: constexpr) -> tensor:
+    """Consecutive groups take two buffers in turn."""
+    return heads + ((warpgroup * 2 + (group & 1)) * TEAM.sets + SET) * (TEAM.columns * CHANNELS)
 
 
 @gluon.jit
-def _finish(dots: gl.tuple, queries: Queries, SET: constexpr, scales: gl.tuple, first_key: tensor, is_odd: tensor, TEAM: constexpr) -> None:
-    sums = sum_heads(dots, queries.weights[SET], is_odd, TEAM.lanes)
-    position = first_key - queries.starts[SET]
-    for key in gl.static_range(len(sums)):
-        gl.store(queries.logits[SET] + position + 8 * key, sums[key] * scales[key], (position + 8 * key).to(gl.uint32) < queries.counts[SET])
+def _start_copying_heads(
+    heads: tensor, rows: Rows, work: Work, group: tensor, FORM: constexpr, TEAM: constexpr
+) -> None:
+    """Swizzled as TMA would. A head that is not there is zeros."""
+    request, first_token = queries_of(work, group, FORM, TEAM)
+    thread = opaque(threads())
+    column, chunk = thread >> 3 & 15, thread & 7
+    place, head = place_and_head(column, TEAM)
+    for SET in gl.static_range(constexpr(TEAM.sets)):
+        token = token_at(first_token, thread, place, SET, TEAM)
+        source = address(rows.q, (request, token, head)) + 16 * chunk
+        target = _heads_of(heads, thread >> 7, group, SET, TEAM) + CHANNELS * column + 16 * (chunk ^ column & 7)
+        for step in gl.static_range(constexpr(TEAM.columns // 16)):
+            size = gl.where((token < work.ranges.tokens) & (head + 4 * step < FORM.heads), 16, 0)
+            run(
+                "cp.async.cg.shared.global [$1], [$2], 16, $3;",
+                "=r,r,l,r",
+                (target + step * 16 * CHANNELS, source, size),
+            )
+            source += 4 * rows.q.strides[2].to(gl.int64)
+        weight = (request, gl.minimum(token, work.ranges.tokens - 1), gl.minimum(head, FORM.heads - 1))
+        run("prefetch.global.L2 [$1];", "=r,l", (address(rows.weights, weight),))
 
 
 @gluon.jit
-def score(memory: tensor, work: Work, share: Share, rows: Rows, FORM: constexpr, TEAM: constexpr) -> None:
-    thread = threads()
+def score(
+    memory: tensor, work: Work, share: Share, rows: Rows, FORM: constexpr, TEAM: constexpr, RING: constexpr
+) -> None:
+    SETS: constexpr = TEAM.sets
     HALF: constexpr = TEAM.columns // 2
-    warpgroup = uniform(thread >> 7) if TEAM.warpgroups > 1 else thread * 0
-    own_scales, is_odd = pinned(memory + TEAM.scales_at + 4 * key_in_tile(thread, TEAM)), (thread & 1) == 1
+    thread = threads()
+    warpgroup = uniform(thread >> 7) if TEAM.units > 1 else thread * 0
+    own_scales = pinned(memory + RING.scales_at + 4 * own_key(thread, TEAM))
     cursor = first_cursor()
-    first_turn(warpgroup, TEAM)
-    if TEAM.mode == "registers":
+    first_turn(warpgroup, RING)
+    if RING.mode == "registers":
         fragment = pinned(memory + ((thread >> 1 & 48) + (thread & 15)) * 128 + ((thread >> 4 & 1) ^ (thread & 7)) * 16)
     if share.first_group <= share.last_group:
-        start_copying_heads(memory, rows, work, share.first_group, FORM, TEAM)
+        _start_copying_heads(memory + RING.heads_at, rows, work, share.first_group, FORM, TEAM)
     for group in range(share.first_group, share.last_group + 1):
         queries, heads = load_queries(rows, work, group, FORM, TEAM), ()
-        for SET in gl.static_range(constexpr(TEAM.sets)):
-            heads += (heads_address(memory, warpgroup, group, SET, TEAM) >> 4,)
+        for SET in gl.static_range(SETS):
+            heads += (_heads_of(memory + RING.heads_at, warpgroup, group, SET, TEAM) >> 4,)
         first, tiles, _ = own_keys(work, share, group, FORM, TEAM)
-        meet(warpgroup)
+        meet(warpgroup)  # so all four warps have also finished with the other buffer
         if group < share.last_group:
-            start_copying_heads(memory, rows, work, group + 1, FORM, TEAM)
-        if TEAM.mode == "skewed":
-            late = ((thread * 0).to(gl.float32),) * HALF
-            late_scales = _read_scales(own_scales, TEAM)
-            late_key = -128
-            for first_key in range(first, first + tiles * KEYS, KEYS):
-                keys = (memory >> 4) + cursor.stage * (TILE_BYTES >> 4)
-                receive(memory, cursor, TEAM)
-                nothing = ()
-                early = start_product(keys, heads[0], TEAM.columns, nothing)
-                _finish(late, queries, 1, late_scales, late_key, is_odd, TEAM)
-                receive(memory, cursor, TEAM)
-                late_scales, late_key = _read_scales(own_scales + cursor.stage * SCALES_BYTES, TEAM), first_key
-                late = start_product(keys, heads[1], TEAM.columns, nothing)
-                _finish(await_product(early, 1), queries, 0, late_scales, first_key, is_odd, TEAM)
-                receive(memory, cursor, TEAM)
-                late = await_product(late, 0)
-                release(memory, cursor, TEAM)
-                cursor = advanced(cursor, TEAM)
-            _finish(late, queries, 1, late_scales, late_key, is_odd, TEAM)
-        else:
-            for first_key in range(first, first + tiles * KEYS, KEYS):
-                keys = (memory >> 4) + cursor.stage * (TILE_BYTES >> 4)
-                receive(memory, cursor, TEAM)
-                fragments = ()
-                if TEAM.mode == "registers":
-                    for step in gl.static_range(4):
-                        fragments += gl.inline_asm_elementwise("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0,$1,$2,$3}, [$4];", "=r,=r,=r,=r,r", ((fragment + cursor.stage * TILE_BYTES) ^ (32 * step),), (gl.int32,) * 4, False, 1)
-                await_turn(warpgroup, TEAM)
-                if TEAM.mode == "fused":
-                    both = start_product(keys, heads[0], 2 * TEAM.columns, fragments)
-                    pass_turn(warpgroup, TEAM)
-                    scales = _read_scales(own_scales + cursor.stage * SCALES_BYTES, TEAM)
-                    both = await_product(both, 0)
-                    release(memory, cursor, TEAM)
-                    _finish(both[:HALF], queries, 0, scales, first_key, is_odd, TEAM)
-                    _finish(both[HALF:], queries, 1, scales, first_key, is_odd, TEAM)
-                else:
-                    products = ()
-                    for SET in gl.static_range(constexpr(TEAM.sets)):
-                        products += (start_product(keys, heads[SET], TEAM.columns, fragments),)
-                    pass_turn(warpgroup, TEAM)
-                    scales = _read_scales(own_scales + cursor.stage * SCALES_BYTES, TEAM)
-                    for SET in gl.static_range(constexpr(TEAM.sets)):
-                        if SET > 0:
-                            receive(memory, cursor, TEAM)
-                        dots = await_product(products[SET], TEAM.sets - 1 - SET)
-                        if SET == TEAM.sets - 1:
-                            release(memory, cursor, TEAM)
-                        _finish(dots, queries, SET, scales, first_key, is_odd, TEAM)
-                cursor = advanced(cursor, TEAM)
+            _start_copying_heads(memory + RING.heads_at, rows, work, group + 1, FORM, TEAM)
+        for first_key in range(first, first + tiles * KEYS, KEYS):
+            keys = (memory >> 4) + cursor.stage * (TILE_BYTES >> 4)
+            receive(memory, cursor, RING)
+            fragments = ()
+            if RING.mode == "registers":
+                for step in gl.static_range(4):
+                    fragments += gl.inline_asm_elementwise(
+                        "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0,$1,$2,$3}, [$4];",
+                        "=r,=r,=r,=r,r",
+                        ((fragment + cursor.stage * TILE_BYTES) ^ (32 * step),),
+                        (gl.int32,) * 4,
+                        False,
+                        1,
+                    )
+            await_turn(warpgroup, RING)
+            if RING.mode == "fused":
+                both = start_product(keys, heads[0], 2 * TEAM.columns, fragments)
+                pass_turn(warpgroup, RING)
+                scales = read_scales(own_scales + cursor.stage * SCALES_BYTES, 8 * 4, TEAM)
+                both = await_product(both, 0)
+                release(memory, cursor, RING)
+                store_logits(both[:HALF], queries, 0, scales, first_key, TEAM)
+                store_logits(both[HALF:], queries, 1, scales, first_key, TEAM)
+            else:
+                products = ()
+                for SET in gl.static_range(SETS):
+                    products += (start_product(keys, heads[SET], TEAM.columns, fragments),)
+                pass_turn(warpgroup, RING)
+                scales = read_scales(own_scales + cursor.stage * SCALES_BYTES, 8 * 4, TEAM)
+                for SET in gl.static_range(SETS):
+                    if SET > 0:
+                        # This passes at once. Its branch keeps ptxas from moving the next wait ahead of the last sums.
+                        receive(memory, cursor, RING)
+                    dots = await_product(products[SET], SETS - 1 - SET)
+                    if SET == SETS - 1:
+                        release(memory, cursor, RING)
+                    store_logits(dots, queries, SET, scales, first_key, TEAM)
+            cursor = advanced(cursor, RING)

@@ -6,25 +6,9 @@ import triton
 import triton.language as tl
 
 from ..._runtime import Strided, address
+from ..widening import PRODUCT_FACTOR, WIDEN_FOUR
 
 AS_STORED, BY_PTX, BY_BITS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
-
-# With its fields moved to float16's places, a code reads 2^8 too small, subnormals included.
-_WIDENED_PRODUCT = tl.constexpr(2.0**16)
-# Adding 1 carries into a byte's top bit only for a NaN. A selector of 8 or more fills a byte with such a bit.
-_WIDEN_FOUR = tl.constexpr("""{
-    .reg .b32 nans, low, high, low_nans, high_nans;
-    and.b32 nans, $2, 0x7F7F7F7F;
-    add.u32 nans, nans, 0x01010101;
-    prmt.b32 low, $2, 0, 0x9180;
-    prmt.b32 high, $2, 0, 0xB3A2;
-    prmt.b32 low_nans, nans, 0, 0x9988;
-    prmt.b32 high_nans, nans, 0, 0xBBAA;
-    shl.b32 low, low, 7;
-    shl.b32 high, high, 7;
-    lop3.b32 $0, low, 0xBF80BF80, low_nans, 0xEA;
-    lop3.b32 $1, high, 0xBF80BF80, high_nans, 0xEA;
-}""")
 
 
 class Keys(NamedTuple):
@@ -40,7 +24,8 @@ class Keys(NamedTuple):
 @triton.jit
 def factor(stored: tl.tensor, WIDENING: tl.constexpr) -> tl.tensor:
     if WIDENING == BY_PTX:
-        return tl.inline_asm_elementwise(_WIDEN_FOUR, "=r,=r,r", [stored], tl.float16, True, 4)
+        # Were it pure, Triton would move it into the product's layout, where several warps would each repeat it.
+        return tl.inline_asm_elementwise(WIDEN_FOUR, "=r,=r,r", [stored], tl.float16, False, 4)
     elif WIDENING == BY_BITS:
         magnitude = stored.to(tl.uint16) & 0x7F
         half = tl.where(magnitude == 0x7F, 0x7E00, magnitude << 7) | ((stored.to(tl.uint16) & 0x80) << 8)
@@ -87,7 +72,7 @@ def scaled(sums: tl.tensor, keys: Keys, place: tl.tuple, FORM: tl.constexpr, TIL
     """The logits, from their sums over the heads [keys, queries]."""
     page, row, exists = place
     if TILE.widening != AS_STORED:
-        sums *= _WIDENED_PRODUCT
+        sums *= PRODUCT_FACTOR
     if FORM.is_fp8:
         sums *= tl.load(address(keys.scales, (page, row)), exists, 0.0)[:, None]
     return sums

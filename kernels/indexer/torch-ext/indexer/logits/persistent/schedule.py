@@ -1,6 +1,6 @@
 """Which program scores which keys.
 
-The groups of queries are laid end to end as cells: a few for the cost of starting, and then one for each tile of keys.
+The groups of queries are laid end to end as cells: one for the cost of starting, and then one for each tile of keys.
 Each program takes an equal share. It finds that from the call's own ranges, so there is no schedule to go stale.
 
 A group's tiles are counted from its first and last query alone, which is exact for causal ranges. Whoever has its last
@@ -13,12 +13,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
 
+from ..._runtime import cdiv, varying
 from ..._runtime.ptx import running_sum, uniform
 from ..ranges import range_of
-from ..scoring import Ranges
-from .team import KEYS
+from ..scoring import Ranges, Scoring
+from .team import KEYS, Team
 
-_AT_ONCE = constexpr(512)
 _NEVER = constexpr(2**31 - 1)
 
 
@@ -26,6 +26,12 @@ class Work(NamedTuple):
     ranges: Ranges
     groups: Any
     groups_of_a_request: Any
+
+    @classmethod
+    def of(cls, call: Scoring, team: Team) -> "Work":
+        each = cdiv(call.q.shape[1], team.queries)
+        # Decode nearly always has one, which then needs no division.
+        return cls(Ranges.of(call), varying(call.q.shape[0] * each), varying(each) if call.table is None else each)
 
 
 class Share(NamedTuple):
@@ -54,7 +60,7 @@ def _tiled(start: tensor, end: tensor, FORM: constexpr) -> gl.tuple:
 
 @gluon.jit
 def _cells_from(work: Work, first_group: tensor, FORM: constexpr, TEAM: constexpr) -> tensor:
-    group = first_group + gl.arange(0, _AT_ONCE, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    group = first_group + gl.arange(0, 64 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     exists = group < work.groups
     request, token = queries_of(work, group, FORM, TEAM)
     start, end = range_of(work.ranges, request, token, exists, FORM)
@@ -63,12 +69,13 @@ def _cells_from(work: Work, first_group: tensor, FORM: constexpr, TEAM: constexp
         last_start, last_end = range_of(work.ranges, request, last_token, exists, FORM)
         start = gl.minimum(gl.where(end > 0, start, _NEVER), gl.where(last_end > 0, last_start, _NEVER))
         end = gl.maximum(end, last_end)
-    return gl.where(exists, _tiled(start, end, FORM)[1] + TEAM.startup, 0)
+    return gl.where(exists, _tiled(start, end, FORM)[1] + 1, 0)
 
 
 @gluon.jit
 def _boundary(program: tensor, total: tensor) -> tensor:
-    return total // gl.num_programs(0) * program + gl.minimum(total % gl.num_programs(0), program)
+    least = (total.to(gl.uint32) // gl.num_programs(0).to(gl.uint32)).to(gl.int32)
+    return least * program + gl.minimum(total - least * gl.num_programs(0), program)
 
 
 @gluon.jit
@@ -77,30 +84,39 @@ def _add_four(a: tensor, b: tensor, c: tensor, d: tensor, e: tensor, f: tensor, 
 
 
 @gluon.jit
-def find_share(work: Work, FORM: constexpr, TEAM: constexpr) -> Share:
+def _search(work: Work, FORM: constexpr, TEAM: constexpr) -> Share:
     cells = _cells_from(work, 0, FORM, TEAM)
+    AT_ONCE: constexpr = cells.shape[0]
     all_cells = cells
-    for group in range(_AT_ONCE, work.groups, _AT_ONCE):
+    for group in range(AT_ONCE, work.groups, AT_ONCE):
         all_cells += _cells_from(work, group, FORM, TEAM)
     total = gl.sum(all_cells, 0)
     first, end = _boundary(gl.program_id(0), total), _boundary(gl.program_id(0) + 1, total)
-    first_group, last_group = (first == total).to(gl.int32), (end == total).to(gl.int32)
-    if work.groups > 1:
-        first_group, last_group, group = 0, 0, 0
-        while (last_group == group) & (group < work.groups):
-            if group > 0:
-                cells = _cells_from(work, group, FORM, TEAM)
-            reached = running_sum(cells)
-            before_first = ((reached <= first) & (first_group == group)).to(gl.int32)
-            before_end = (reached <= end).to(gl.int32)
-            passed = gl.reduce((before_first, before_first * cells, before_end, before_end * cells), 0, _add_four)
-            first_group, first = first_group + passed[0], first - passed[1]
-            last_group, end = last_group + passed[2], end - passed[3]
-            group += _AT_ONCE
-    first_tile, end_tile = gl.maximum(first - TEAM.startup, 0), gl.maximum(end - TEAM.startup, 0)
+    first_group, last_group, group = 0, 0, 0
+    while (last_group == group) & (group < work.groups):
+        if group > 0:
+            cells = _cells_from(work, group, FORM, TEAM)
+        reached = running_sum(cells)
+        before_first = ((reached <= first) & (first_group == group)).to(gl.int32)
+        before_end = (reached <= end).to(gl.int32)
+        passed = gl.reduce((before_first, before_first * cells, before_end, before_end * cells), 0, _add_four)
+        first_group, first = first_group + passed[0], first - passed[1]
+        last_group, end = last_group + passed[2], end - passed[3]
+        group += AT_ONCE
+    first_tile, end_tile = gl.maximum(first - 1, 0), gl.maximum(end - 1, 0)
     takes_none = (end_tile == 0) | (last_group >= work.groups)
     last_group = gl.minimum(last_group, work.groups) - takes_none.to(gl.int32)
     return Share(uniform(first_group), first_tile, uniform(last_group), gl.where(takes_none, _NEVER, end_tile))
+
+
+@gluon.jit
+def find_share(work: Work, FORM: constexpr, TEAM: constexpr) -> Share:
+    """A lone group is divided in `own_keys`, which spares a short call the search."""
+    if TEAM.is_alone:
+        zero = gl.to_tensor(0)
+        return Share(zero, zero, zero, zero)
+    else:
+        return _search(work, FORM, TEAM)
 
 
 @gluon.jit
@@ -111,6 +127,9 @@ def own_keys(work: Work, share: Share, group: tensor, FORM: constexpr, TEAM: con
     starts, ends = range_of(work.ranges, request, token, token >= 0, FORM)
     end = gl.max(ends, 0)
     first, tiles = _tiled(gl.min(gl.where(ends > 0, starts, _NEVER), 0), end, FORM)
-    skipped = gl.minimum(gl.where(group == share.first_group, share.first_tile, 0), tiles)
-    tiles = gl.minimum(gl.where(group == share.last_group, share.end_tile, _NEVER), tiles)
+    if TEAM.is_alone:
+        skipped, tiles = _boundary(gl.program_id(0), tiles), _boundary(gl.program_id(0) + 1, tiles)
+    else:
+        skipped = gl.minimum(gl.where(group == share.first_group, share.first_tile, 0), tiles)
+        tiles = gl.minimum(gl.where(group == share.last_group, share.end_tile, _NEVER), tiles)
     return uniform(first + skipped * KEYS), uniform(tiles - skipped), end
