@@ -113,7 +113,8 @@ def _module_report(path: str, alias: Alias) -> Iterator[str]:
     for name in (*alias.names, *alias.overrides):
         if name in overlay.ABSENT[path]:
             # Forks of a library that we can replace whole each have some of its functions.
-            yield f"    {name}: {'added' if alias.whole else 'MISSED, since the module has no such name'}"
+            is_expected = alias.whole or alias.varies
+            yield f"    {name}: {'added' if is_expected else 'MISSED, since the module has no such name'}"
         else:
             yield f"    {name}: {'overridden' if name in alias.overrides else _fate(getattr(module, name))}"
     if alias.hook:

@@ -4,6 +4,7 @@ from importlib import import_module
 
 import pytest
 
+import dropin
 from dropin import doctor
 from dropin.aliases import ALIASES, overlay
 from dropin.aliases.handing_back import lacked_keywords
@@ -24,7 +25,9 @@ def test_every_name_exists_and_ours_takes_its_parameters(path):
         assert lacked_keywords(made.original, made.ours) == [], name
 
 
-@pytest.mark.parametrize("path", ["flash_mla", "flash_mla.flash_mla_interface", "sgl_kernel.flash_mla"])
+@pytest.mark.parametrize(
+    "path", ["flash_mla", "flash_mla.flash_mla_interface", "sgl_kernel.flash_mla", "sgl_kernel.top_k"]
+)
 def test_the_names_of_libraries_that_need_a_gpu_to_load(path):
     dropped_by_the_fork = {"flash_attn_varlen_kvpacked_func", "flash_attn_varlen_qkvpacked_func"}
     for name in set(ALIASES[path].names) - dropped_by_the_fork:
@@ -51,6 +54,18 @@ def test_ours_takes_every_call_that_sglang_makes():
         "flashinfer.mm_fp4",
     } <= called
     assert {path for path in CURRENT if path.startswith("sglang.")} <= {target.rpartition(".")[0] for target in called}
+
+
+def test_ours_takes_every_call_of_the_indexer_in_libraries_that_are_not_loaded():
+    kernel, functions = dropin.load("indexer"), {}
+    for path, module in ("deep_gemm", "deep_gemm"), ("sgl_kernel.top_k", "sgl_kernel"):
+        alias = ALIASES[path]
+        for name in (*alias.names, *alias.defaults):
+            adapter = alias.adapters.get(name)
+            functions[f"{module}.{name}"] = adapter(kernel, None) if adapter else getattr(kernel, name)
+    calls = calls_to("sglang", functions)
+    assert [why for call in calls if (why := why_unbound(call, functions[call.target]))] == []
+    assert {call.target for call in calls} == functions.keys()
 
 
 def test_the_doctor_misses_nothing(capsys):

@@ -29,6 +29,7 @@ def backend(asked=None, head_size=576, cache="auto", **options):
         (80, {"asked": AttentionBackendEnum.TRITON_MLA}, "TritonMLABackend"),
         (86, {"cache": "fp8"}, "TritonMLABackend"),
         (89, {"cache": "fp8"}, "FlashMLABackend"),
+        (89, {"use_sparse": True}, "FlashMLASparseBackend"),
         (90, {"use_sparse": True, "cache": "fp8_ds_mla"}, "FlashMLASparseBackend"),
         (120, {}, "TritonMLABackend"),
         (120, {"asked": AttentionBackendEnum.FLASHMLA}, "FlashMLABackend"),
@@ -42,7 +43,7 @@ def test_the_backend_that_is_chosen(pretend, capability, options, expected):
 @pytest.mark.parametrize(
     ("capability", "options"),
     [
-        (80, {"use_sparse": True}),  # no indexer
+        (80, {"use_sparse": True}),  # no FP8 for the indexer's queries
         (90, {"use_sparse": True, "cache": "nvfp4_ds_mla"}),  # no writer of V3.2's NVFP4 records
         (100, {"asked": AttentionBackendEnum.FLASHMLA}),
     ],

@@ -30,10 +30,10 @@ A replacement shows the original's signature and attributes. To bind a framework
 
 from collections.abc import Iterable
 
-from . import fastvideo, flash_mla, flashinfer, sgl_kernel, sglang, vllm
+from . import deep_gemm, fastvideo, flash_mla, flashinfer, sgl_kernel, sglang, sglang_indexer, vllm, vllm_indexer
 from .finder import Finder
 
-_TABLES = (flash_mla, sgl_kernel, sglang, vllm, fastvideo, flashinfer)
+_TABLES = (flash_mla, sgl_kernel, sglang, sglang_indexer, vllm, vllm_indexer, fastvideo, flashinfer, deep_gemm)
 ALIASES = {path: alias for table in _TABLES for path, alias in table.ALIASES.items()}
 
 _TRANSFORMERS = "transformers"

@@ -31,11 +31,19 @@ class Alias(NamedTuple):
     defaults: tuple[str, ...] = ()
     adapters: Mapping[str, Maker] = {}
     left: Mapping[str, tuple[Reason, ...]] = {}
+    # What a call that goes to the original passes through: `(original) -> function`.
+    guards: Mapping[str, Callable[[Any], Any]] = {}
     overrides: Mapping[str, Maker] = {}
     hook: Callable[[ModuleType], None] | None = None
     # Whether a module that is not installed is made up, with its parents. A string names the kernel's submodule that
     # then is the whole module.
     stand_in: bool | str = False
+    # Packages beside which it is never made up.
+    would_mislead: tuple[str, ...] = ()
+    # A parent that is made up has these names too.
+    re_exported: bool = False
+    # Each release has only some of the names, so `dropin doctor` misses none.
+    varies: bool = False
     # The kernel can be the whole module: all its exports are defaults, and it stands in if the original fails to load.
     whole: bool = False
     # The path that later releases have instead, so that `dropin doctor` misses this one only if both are absent.

@@ -33,8 +33,7 @@ class Finder(MetaPathFinder):
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in self.aliases and not self.stands_in_for(name):
             return None
-        found = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, found), None)
+        spec = self._installed(name, path, target)
         if spec is not None and name not in self.aliases:
             return spec
         if spec is not None and spec.loader is not None:
@@ -50,7 +49,16 @@ class Finder(MetaPathFinder):
 
     def stands_in_for(self, name: str) -> bool:
         prefix = f"{name}."
-        return any(alias.stand_in and f"{path}.".startswith(prefix) for path, alias in self.aliases.items())
+        return any(
+            alias.stand_in and f"{path}.".startswith(prefix) and not any(map(self._installed, alias.would_mislead))
+            for path, alias in self.aliases.items()
+        )
+
+    def _installed(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        found = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        return next(filter(None, found), None)
 
 
 class StandIn(Loader):
@@ -64,6 +72,9 @@ class StandIn(Loader):
 
         def import_child(name: str) -> ModuleType:
             """An upstream's package imports its modules, so its users reach them as attributes."""
+            for child, alias in self.finder.aliases.items():
+                if alias.re_exported and name in alias.names and child.rpartition(".")[0] == path:
+                    return getattr(import_module(child), name)
             if not self.finder.stands_in_for(f"{path}.{name}"):
                 raise AttributeError(f"module {path!r}, a stand-in made by dropin.install(), has no attribute {name!r}")
             return import_module(f"{path}.{name}")

@@ -9,6 +9,7 @@ _QUANTIZERS = (
     "fp4_quantize",
     "nvfp4_quantize",
 )
+_TOP_K = ("top_k_page_table_transform", "top_k_ragged_transform")
 
 
 def faster_on_blackwell() -> str | None:
@@ -18,10 +19,11 @@ def faster_on_blackwell() -> str | None:
 _LEFT = {"mm_fp4": (faster_on_blackwell,)}
 _QUANTIZATION = Alias("nvfp4", _QUANTIZERS, ("SfLayout",), stand_in=True)
 
-# Only the modules that re-export these. FlashInfer's MXFP4 functions call them where they are defined.
+# Of the FP4 functions, only the modules that re-export them. Its MXFP4 functions call them where they are defined.
 ALIASES = {
     "flashinfer": Alias("nvfp4", (*_QUANTIZERS, "mm_fp4"), ("SfLayout",), left=_LEFT, stand_in=True),
     "flashinfer.fp4_quantization": _QUANTIZATION,
     "flashinfer.quantization": _QUANTIZATION,
     "flashinfer.gemm": Alias("nvfp4", ("mm_fp4",), left=_LEFT, stand_in=True),
+    "flashinfer.topk": Alias("indexer", _TOP_K, stand_in=True, re_exported=True),
 }

@@ -41,6 +41,10 @@ def parameters_of(function: Any) -> list[Parameter]:
         return []
 
 
+def positional_names(function: Any) -> list[str]:
+    return _positional(parameters_of(function))
+
+
 def lacked_keywords(original: Any, ours: Any) -> list[str]:
     """The original's parameters that make a call go back to it."""
     mine = parameters_of(ours)
@@ -58,7 +62,7 @@ def reasons_that_apply(original: Any, left: tuple[Reason, ...]) -> tuple[Reason,
 def chooser(title: str, original: Any, ours: Any, left: tuple[Reason, ...]) -> Any:
     from torch.compiler import assume_constant_result, is_compiling
 
-    mine, theirs = parameters_of(ours), _positional(parameters_of(original))
+    mine, theirs = parameters_of(ours), positional_names(original)
     # An argument that is left out means what the original says, which a new release or a fork may change.
     defaults = {one.name: one.default for one in (*mine, *parameters_of(original)) if one.default is not one.empty}
     named = [one.replace(default=defaults.get(one.name, one.empty)) for one in _named(mine)]

@@ -73,7 +73,9 @@ def _function(kernel: ModuleType, alias: Alias, path: str, name: str, original: 
     if not callable(original) or original is vars(kernel).get(name):  # the latter, re-exported from a stand-in
         original = None
     ours = adapter(kernel, original) if adapter else getattr(kernel, name)
-    return ours if original is None else replace(path, name, original, ours, left, recipe)
+    if original is None:
+        return ours
+    return replace(path, name, alias.guards[name](original) if name in alias.guards else original, ours, left, recipe)
 
 
 def _rebind(replaced: dict[str, Any], importers: Iterable[str]) -> None:

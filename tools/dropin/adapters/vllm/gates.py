@@ -11,7 +11,7 @@ Support = Callable[[], tuple[bool, str | None]]
 
 # By the first digit of the capability. Datacentre Blackwell has three dense backends of its own.
 _DENSE = (8, 9, 12)
-# vLLM's indexer needs DeepGEMM, which older GPUs lack.
+# With DeepGEMM's indexer. Ours adds sm_89.
 _SPARSE = (9, 10)
 
 
