@@ -7,7 +7,7 @@ import torch
 
 from dropin import contest
 from dropin.contest import Contest, Entrant
-from dropin.suites.models import language, video
+from dropin.suites.models import language, sparse_attention, video
 
 NO_SETTING = re.compile("^$")
 DECODER = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
@@ -15,6 +15,7 @@ LLAMA = language.LLAMA_1B | DECODER | {"num_attention_heads": 2, "num_key_value_
 DEEPSEEK = (
     language.DEEPSEEK_4_LAYERS | DECODER | {"num_attention_heads": 4, "num_key_value_heads": 4, "q_lora_rank": 32}
 )
+DSA = DEEPSEEK | {"model_type": "deepseek_v32", "index_n_heads": 8, "index_topk": 4}
 WAN = video.WAN_1_3B | {"num_attention_heads": 1, "ffn_dim": 32, "num_layers": 1, "text_dim": 32}
 
 
@@ -77,9 +78,10 @@ def test_a_model_that_fell_back_earns_no_ratio(load_kernel):
         (language.patched, ("lean-attention", LLAMA, 40)),
         (language.patched, ("flash-mla", DEEPSEEK, 40)),
         (language.quantised, (LLAMA, 8)),
+        (sparse_attention.continued, (DSA, 4, 1)),
         (video.sparse, (WAN, (4, 8, 16), 0.5)),
     ],
-    ids=["lean", "mla", "nvfp4", "wan"],
+    ids=["lean", "mla", "nvfp4", "dsa", "wan"],
 )
 def test_a_tiny_model_runs_on_our_kernel_and_agrees_with_stock(make, arguments, device, monkeypatch):
     framework, oldest = ("diffusers", "0.43") if make is video.sparse else ("transformers", "5.27.1")

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
@@ -27,6 +28,10 @@ _HYBRID = _TWO | {"layer_types": ["linear_attention", "full_attention"]}
 _OWN_SIZES = {
     "axk2": {"n_group": None, "topk_group": None},
     "bailing_hybrid": _HYBRID | {"head_dim": 8},
+    "deepseek_v4": {
+        **{"layer_types": ["compressed_sparse_attention"], "mlp_layer_types": ["moe"], "num_key_value_heads": 1},
+        **{"head_dim": 128, "o_groups": 1, "o_lora_rank": 16, "hc_mult": 2},
+    },
     "dots3_note": _TWO
     | {
         **{"layer_types": ["indexed_attention", "sliding_attention"], "sliding_window": 3},
@@ -57,6 +62,7 @@ def build(kind, device, dtype=torch.bfloat16, **options):
     names = [name for suffix in ("ForCausalLM", "TextModel") for name in modeling.__all__ if name.endswith(suffix)]
     model_class = getattr(modeling, names[0])
     sizes = {name: size for name, size in _SIZES.items() if name in model_class.config_class.__dataclass_fields__}
+    _break_ties_as_the_indexer_does(modeling)
     torch.manual_seed(0)
     model = model_class(model_class.config_class(**sizes | _OWN_SIZES.get(kind, {}) | options))
     for name, parameter in model.named_parameters():
@@ -66,6 +72,13 @@ def build(kind, device, dtype=torch.bfloat16, **options):
             parameter.data.normal_(1, 2)
     model.set_experts_implementation("eager")
     return model.to(device, dtype).eval()
+
+
+def _break_ties_as_the_indexer_does(modeling):
+    """For the earliest key. `torch.topk` promises nothing."""
+    select = getattr(modeling, "select_topk_indices", None)
+    if select and not isinstance(select, partial):
+        modeling.select_topk_indices = partial(select, deterministic=True)
 
 
 def prompts(device, padding=(0, 3), length=9):

@@ -16,30 +16,36 @@ LOG = logging.getLogger("dropin")
 _RECORD = "_dropin_changes"
 # Framework -> its adapters, each a module with `apply(model, changes, **options)`, and the options that it takes.
 _ADAPTERS: dict[str, dict[str, tuple[str, ...]]] = {
-    "transformers": {"attention": (), "latent": (), "convolution": ()},
+    "transformers": {"attention": (), "latent": (), "indexer": ("fp8_indexer",), "convolution": ()},
     "diffusers": {"wan": ("sparsity", "gates")},
 }
 
 
-def patch(model: Model, *, sparsity: float | None = None, gates: Any = None) -> Model:
+def patch(model: Model, *, sparsity: float | None = None, gates: Any = None, fp8_indexer: bool = False) -> Model:
     """Put a Transformers or diffusers model on these kernels, in place, and return it. `unpatch` undoes that.
 
     What was replaced is logged to "dropin" as information, and what was left as a warning, with the reason.
 
     Args:
-        sparsity: for Wan, the share of the key tiles that a query skips. Nothing else changes what a model computes.
+        sparsity: for Wan, the share of the key tiles that a query skips.
         gates: for Wan, the checkpoint or state dict that holds `to_gate_compress`, if not the one that the model came
             from; `{}` for none. A model that is patched again keeps the gates that it has.
+        fp8_indexer: for DSA models, round the indexer's queries and keys to FP8 in a prefill. Some chosen keys then
+            differ. Only this and `sparsity` change what a model computes.
 
     Raises:
         ValueError: if nothing can be replaced, or an option would have no effect. The model is then as it was.
     """
-    options = {name: value for name, value in {"sparsity": sparsity, "gates": gates}.items() if value is not None}
+    if not isinstance(fp8_indexer, bool):
+        raise TypeError(f"fp8_indexer must be True or False, got {fp8_indexer!r}")
+    given = {"sparsity": sparsity, "gates": gates, "fp8_indexer": fp8_indexer or None}
+    options = {name: value for name, value in given.items() if value is not None}
     adapters = _adapters_for(model)
     for name, value in options.items():
         if not any(name in taken for taken in adapters.values()):
             shown = f"a {type(value).__name__}" if isinstance(value, Mapping) else f"{name}={value!r}"
-            raise ValueError(f"{name} applies only to diffusers' Wan, got {shown} for {type(model).__name__}")
+            models = "Transformers' DSA models" if name == "fp8_indexer" else "diffusers' Wan"
+            raise ValueError(f"{name} applies only to {models}, got {shown} for {type(model).__name__}")
     earlier = _undo_all(model)
     kept = {key: value for _, undone, _ in earlier for key, value in undone.kept.items()}
     try:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ...contest import Contest
-from . import language, video
+from . import language, sparse_attention, video
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ def cases() -> dict[str, ModelCase]:
         "llama-1b-nvfp4-32k": partial(language.quantised, language.LLAMA_1B, 32768),
         "llama-8b-nvfp4-compiled": partial(language.quantised, language.LLAMA_8B, 512, compiled=True),
         "deepseek-4-layers-32k": partial(language.patched, "flash-mla", language.DEEPSEEK_4_LAYERS, 32768),
+        "dsa-4-layers-32k-prefill": partial(sparse_attention.continued, sparse_attention.DSA_4_LAYERS, 32768, 512),
+        "dsa-4-layers-64k-decode": partial(sparse_attention.continued, sparse_attention.DSA_4_LAYERS, 65536, 1),
     }
     denoising = partial(video.sparse, video.WAN_1_3B, video.LATENT_480P, 0.8)
     return {f"models/{name}": ModelCase("transformers", make) for name, make in generating.items()} | {

@@ -84,13 +84,13 @@ class _Generation:
 
 
 def patched(kernel: str, sizes: dict[str, Any], context: int, device: str) -> Contest:
-    stock, prompt = _model_and_prompt(sizes, context, device)
+    stock, prompt = model_and_prompt(sizes, context, device)
     ours = dropin.patch(copy.deepcopy(stock))
     return Contest(kernel, _Generation(ours, prompt).entrant(), _eager_settings(stock, prompt))
 
 
 def quantised(sizes: dict[str, Any], context: int, device: str, compiled: bool = False) -> Contest:
-    stock, prompt = _model_and_prompt(sizes, context, device)
+    stock, prompt = model_and_prompt(sizes, context, device)
     _round_to_nvfp4(stock)
     dropin.install("transformers")
     ours = _reloaded(stock, stock.dtype, quantization_config=dropin.NVFP4Config())
@@ -105,7 +105,7 @@ def quantised(sizes: dict[str, Any], context: int, device: str, compiled: bool =
     return Contest("nvfp4", our_entrant, {"SDPA compiled": stock_entrant}, exact_output=exact_output)
 
 
-def _model_and_prompt(sizes: dict[str, Any], context: int, device: str) -> tuple[Any, Tensor]:
+def model_and_prompt(sizes: dict[str, Any], context: int, device: str) -> tuple[Any, Tensor]:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = AutoConfig.for_model(**sizes, max_position_embeddings=context + TIMED_TOKENS + 1, eos_token_id=None)
