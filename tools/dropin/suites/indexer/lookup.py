@@ -27,9 +27,12 @@ def _weights(*shape: int) -> Tensor:
 
 
 def _problem(function: str, arguments: dict[str, Any]) -> Problem:
-    """Only FP8 logits have a fast path, and only on Hopper. The top-k has one on every NVIDIA card."""
-    on_hopper = {"hopper"} if arguments["q"].dtype == FP8 else {"portable", "hopper"}
-    paths: dict[str, Any] = {"on_hopper": [on_hopper], "on_ampere": [{"portable", "ampere"}]}
+    """The top-k has a fast path on every NVIDIA card. Only FP8 logits do, and not on all."""
+    is_fp8, mixed = arguments["q"].dtype == FP8, {"portable", "ampere"}
+    paths: dict[str, Any] = {
+        "on_hopper": [{"hopper"} if is_fp8 else {"portable", "hopper"}],
+        "on_ampere": [{"ampere"}, mixed] if is_fp8 else [mixed],
+    }
     return Problem(function, arguments, {"indices": None}, most_scratch_bytes=MOST_SCRATCH_BYTES, **paths)
 
 
