@@ -14,6 +14,7 @@ class Options(NamedTuple):
     registers: int | None = None  # for each thread, on NVIDIA
     overlaps: bool = False  # start while the launch before still runs; the kernel must then call `gdc_wait`
     fuses: bool = True  # multiplications with additions; always stated, since Triton's default changes in 3.10
+    cluster: int = 1  # the programs that run together for each point of the grid, on sm_90 and later
 
     def for_triton(self, device: Device) -> dict[str, Any]:
         options: dict[str, Any] = {"num_warps": self.warps, "enable_fp_fusion": self.fuses}
@@ -27,6 +28,8 @@ class Options(NamedTuple):
             options["maxnreg"] = self.registers
         if self.overlaps:
             options["launch_pdl"] = True
+        if self.cluster > 1:
+            options["num_ctas"] = self.cluster
         return options
 
 

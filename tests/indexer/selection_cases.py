@@ -32,6 +32,7 @@ GPU_PARITY = {
     "topk-few-rows": TopK("ragged", 2 * len(EVERY), 70001, 2048, EVERY, has_starts=True, tie_break=2),
     "topk-some-rows": TopK("ragged", 4 * len(EVERY), 100003, 512, EVERY, lengths="edges", has_starts=True),
     "topk-decode-batch": TopK("paged", 128, 49152, 2048, EVERY, lengths="edges", page_size=64),
+    "topk-large-batch": TopK("paged", 200, 40000, 2048, EVERY, page_size=64),
     "topk-many-rows": TopK("ragged", 700, 32771, 2048, EVERY, lengths="edges", has_starts=True),
     "topk-many-rows-high-ties": TopK("ragged", 700, 20001, 1000, EVERY, has_starts=True, tie_break=2),
     "topk-causal": TopK("ragged", 9000, 9000, 2048, lengths="causal", has_starts=True),
@@ -66,8 +67,8 @@ GROWING = {"topk": lambda length: TopK("paged", 2, length, 8, page_size=64)}
 
 
 def compiled_calls(kernel, path):
-    cases = [PARITY[name] for name in ("topk-every-keyword", "topk-grouped")]
-    cases.append(TopK("decode-flat", 600, 64, 8, dtype=torch.bfloat16, group=2))
+    """With the fewest rows and with the most, which take the largest and the smallest programs."""
+    cases = [replace(PARITY["topk-every-keyword"], columns=20000), TopK("grouped", 600, 64, 8, dtype=torch.bfloat16)]
     return [case.build(kernel) for case in cases]
 
 

@@ -63,7 +63,7 @@ class TopK:
         starts = torch.randint(self.columns // 8 + 1, (self.rows,), dtype=I32) * self.has_starts
         lengths = self._lengths(starts)
         function, arguments = self._arguments(self._scores(starts, lengths), starts, lengths)
-        written = [name for name in ("out", "out_raw_indices", "raw_topk_indices") if name in arguments]
+        written: list[str] = [name for name in ("out", "out_raw_indices", "raw_topk_indices") if name in arguments]
         fast = self.k <= _MOST_FAST_K
         return Problem(
             function,
@@ -125,9 +125,10 @@ class TopK:
             seq_lens = each if self.form == "decode" else each.amin(1)
             return "top_k_per_row_decode", vllm | {"next_n": self.group, "seq_lens": seq_lens}
         ends = (starts.long() + lengths).clamp(max=2**31 - 1).to(I32)
-        return {
+        calls: dict[str, tuple[str, dict[str, Any]]] = {
             "ragged": ("top_k_ragged_transform", flashinfer | {"offsets": offsets}),
             "plain": ("fast_topk_v2", sglang),
             "shifted": ("fast_topk_transform_ragged_fused", sglang | {"topk_indices_offset": offsets}),
             "prefill": ("top_k_per_row_prefill", vllm | {"cu_seqlen_ks": starts, "cu_seqlen_ke": ends}),
-        }[self.form]
+        }
+        return calls[self.form]

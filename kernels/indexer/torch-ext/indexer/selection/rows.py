@@ -21,12 +21,12 @@ class Rows(NamedTuple):
 
 
 class Pages(NamedTuple):
-    table: Strided
-    shape: Any
-    size: Any
-    requests: Any
-    first_rows: Any
-    first_pages: Any
+    table: Any = None
+    shape: Any = None
+    size: Any = None
+    requests: Any = None
+    first_rows: Any = None
+    first_pages: Any = None
 
 
 class Results(NamedTuple):
@@ -42,18 +42,18 @@ class Counting(NamedTuple):
 
 
 def arguments_of(call: Selection) -> dict[str, Any]:
-    """No binary depends on a size, a stride or an alignment."""
-    scores, lengths, starts, offsets = map(_loose, (call.scores, call.lengths, call.starts, call.offsets))
+    """No binary depends on a size, an alignment or a stride between rows."""
+    lengths, starts, offsets = map(_loose, (call.lengths, call.starts, call.offsets))
     group = None if call.group is None else varying(call.group)
-    pages = None
+    pages = Pages()
     if call.table is not None:
         finders = map(_loose, (call.requests, call.first_rows, call.first_pages))
-        pages = Pages(_loose(call.table), *varying((call.table.shape, call.page_size)), *finders)
+        pages = Pages(_matrix(call.table), *varying((call.table.shape, call.page_size)), *finders)
     k, prefers_high = varying((call.out.shape[1], int(call.prefers_high)))
     return {
-        "rows": Rows(scores, varying(call.scores.shape[1]), lengths, starts, group, offsets),
+        "rows": Rows(_matrix(call.scores), varying(call.scores.shape[1]), lengths, starts, group, offsets),
         "pages": pages,
-        "results": Results(_loose(call.out), _loose(call.positions), k, prefers_high),
+        "results": Results(_matrix(call.out), _matrix(call.positions), k, prefers_high),
         "COUNTING": Counting(call.are_ends, call.is_absolute),
     }
 
@@ -62,13 +62,17 @@ def _loose(x: Operand | None) -> Any:
     return None if x is None else Strided(unaligned(x), varying(x.strides))
 
 
+def _matrix(x: Operand | None) -> Any:
+    return None if x is None else Strided(unaligned(x), (varying(x.stride(0)), x.stride(1)))
+
+
 @triton.jit
 def _entry(vector: Strided, index: tl.tensor) -> tl.tensor:
     return tl.load(address(vector, (index,)))
 
 
 @triton.jit
-def _row_entry(entries: Strided, row: tl.tensor, group: Any) -> tl.tensor:
+def _row_entry(entries: Strided, row: tl.tensor, group: tl.tensor) -> tl.tensor:
     if len(entries.strides) == 2:
         return tl.load(address(entries, (row // group, row % group)))
     else:
@@ -87,7 +91,7 @@ def _given_length(rows: Rows, row: tl.tensor) -> tl.tensor:
 @triton.jit
 def _search_request(first_rows: Strided, count: tl.tensor, row: tl.tensor) -> tl.tensor:
     """The last entry that is at most `row`: -1 before the first request, and `count` after the last."""
-    low, high = tl.to_tensor(-1), count + 1
+    low, high = tl.cast(-1, tl.int32), count + 1
     # In decode each request has one row, and the search ends here.
     guess = tl.minimum(row, count)
     following = tl.minimum(row + 1, count)
@@ -111,7 +115,7 @@ def _find_pages(rows: Rows, pages: Pages, row: tl.tensor) -> Any:
         request = row // rows.group
     else:
         request = row
-    first = tl.to_tensor(0)
+    first = tl.cast(0, tl.int32)
     if pages.first_pages is not None:
         first = _entry(pages.first_pages, row)
     is_inside = (request >= 0) & (request < pages.shape[0]) & (first >= 0) & (first < pages.shape[1])
@@ -119,31 +123,30 @@ def _find_pages(rows: Rows, pages: Pages, row: tl.tensor) -> Any:
 
 
 @triton.jit
-def locate(rows: Rows, pages: Any, row: tl.tensor, COUNTING: tl.constexpr) -> Any:
+def locate(rows: Rows, pages: Pages, row: tl.tensor, COUNTING: tl.constexpr) -> Any:
     """A row's first score, its length, and the origin that `translate` needs. Nothing is out of range."""
-    length, start, first_position = _given_length(rows, row), tl.to_tensor(0), tl.to_tensor(0)
+    length, start, first_position = _given_length(rows, row), tl.cast(0, tl.int32), tl.cast(0, tl.int32)
     if rows.starts is not None:
         start = tl.minimum(tl.maximum(_row_entry(rows.starts, row, rows.group), 0), rows.columns)
     if COUNTING.are_ends:
         length -= start
     if COUNTING.is_absolute:
         first_position = start
-    length = tl.minimum(length, rows.columns - start)
-    if pages is not None:
+    scores, length = address(rows.scores, (row, start)), tl.minimum(length, rows.columns - start)
+    if pages.table is not None:
         page_numbers, count = _find_pages(rows, pages, row)
         length = tl.minimum(length, count.to(tl.int64) * pages.size - first_position).to(tl.int32)
-        origin = (first_position, page_numbers)
-    elif rows.offsets is not None:
-        origin = (first_position + _entry(rows.offsets, row),)
+        return scores, tl.maximum(length, 0), (first_position, page_numbers)
     else:
-        origin = (first_position,)
-    return address(rows.scores, (row, start)), tl.maximum(length, 0), origin
+        if rows.offsets is not None:
+            first_position += _entry(rows.offsets, row)
+        return scores, tl.maximum(length, 0), (first_position,)
 
 
 @triton.jit
-def translate(position: tl.tensor, is_chosen: tl.tensor, pages: Any, origin: tl.tuple) -> tl.tensor:
+def translate(position: tl.tensor, is_chosen: tl.tensor, pages: Pages, origin: tl.tuple) -> tl.tensor:
     """The result for a position from the row's start, or -1 if it is not chosen or its page's number is negative."""
-    if pages is None:
+    if pages.table is None:
         return tl.where(is_chosen, origin[0] + position, -1)
     else:
         token, size = (origin[0] + position).to(tl.uint32), pages.size.to(tl.uint32)

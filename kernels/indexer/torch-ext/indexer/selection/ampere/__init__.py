@@ -1,1 +1,1 @@
-"""The Gluon kernel."""
+"""The Gluon kernel, with one program for each row."""

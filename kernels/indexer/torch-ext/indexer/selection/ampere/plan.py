@@ -1,5 +1,15 @@
-from typing import Any
+"""One program for each row, since these cards have no clusters."""
+
+from ..._runtime import Plan
+from ..calls import Selection
+from ..nvidia.launches import add_launch, declines
+from ..nvidia.memory import Form
+
+__all__ = ["build", "declines"]
 
 
-def declines(call: Any, device: Any) -> str:
-    return "it is not written"
+def build(plan: Plan, call: Selection) -> None:
+    if call.out.shape[0] <= plan.device.multiprocessors:
+        add_launch(plan, call, 32, Form(11264, 4096, 1, False, 2))
+    else:
+        add_launch(plan, call, 16, Form(5120, 2048, 1, False))

@@ -1,1 +1,1 @@
-"""The Gluon kernel."""
+"""The Gluon kernel, with clusters for few rows."""

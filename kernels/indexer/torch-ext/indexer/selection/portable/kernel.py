@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ..._runtime import address
 from ..keys import key_of
-from ..rows import Results, Rows, locate, translate
+from ..rows import Pages, Results, Rows, locate, translate
 
 _DIGIT_BITS = tl.constexpr(8)
 _DIGITS = tl.constexpr(256)
@@ -44,14 +44,16 @@ def _find_border(scores: tl.tensor, stride: tl.tensor, length: tl.tensor, k: tl.
 
 
 @triton.jit
-def _write(results: Results, row: tl.tensor, place: tl.tensor, result: Any, position: Any, mask: tl.tensor) -> None:
+def _write(
+    results: Results, row: tl.tensor, place: tl.tensor, result: tl.tensor, position: tl.tensor, mask: tl.tensor
+) -> None:
     tl.store(address(results.out, (row, place)), result, mask)
     if results.positions is not None:
         tl.store(address(results.positions, (row, place)), position, mask)
 
 
 @triton.jit
-def select_by_digits(rows: Rows, pages: Any, results: Results, COUNTING: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def select_by_digits(rows: Rows, pages: Pages, results: Results, COUNTING: tl.constexpr, BLOCK: tl.constexpr) -> None:
     row, stride = tl.program_id(0), rows.scores.strides[1]
     scores, length, origin = locate(rows, pages, row, COUNTING)
     border, known, tied, wanted = _find_border(scores, stride, length, results.k, BLOCK)

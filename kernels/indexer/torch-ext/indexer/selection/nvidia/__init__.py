@@ -1,0 +1,1 @@
+"""The Gluon kernel that the `hopper` and `ampere` paths share."""
