@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
@@ -45,20 +44,13 @@ def test_uncleaned_logits_leave_other_columns_and_the_padding_alone(indexer, dra
 
 
 @pytest.mark.parametrize("rows", [2, 32])
-@pytest.mark.parametrize("widening", ["AS_STORED", "BY_BITS", pytest.param("BY_PTX", marks=pytest.mark.gpu)])
-def test_every_code_widens_exactly(indexer, device, monkeypatch, fresh_plans, widening, rows):
-    plan = import_module(f"{indexer.__name__}.logits.portable.plan")
-    if device == "cuda":
-        usual = plan._widening(SimpleNamespace(is_fp8=True), indexer._runtime.device.describe_device(torch.device(0)))
-        if (widening, usual) == ("BY_PTX", plan.BY_BITS) or (widening == "AS_STORED" and usual != plan.AS_STORED):
-            pytest.skip("this GPU cannot")
-    monkeypatch.setattr(plan, "_widening", lambda *_: getattr(plan, widening).value)
-    codes, q = torch.zeros(256, 32, dtype=torch.uint8, device=device), torch.ones(rows, 2, 32, device=device)
-    codes[torch.arange(256), torch.arange(256) % 32] = torch.arange(256, dtype=torch.uint8, device=device)
+def test_every_code_has_its_value(indexer, device, path, rows):
+    codes, q = torch.zeros(256, 128, dtype=torch.uint8, device=device), torch.ones(rows, 2, 128, device=device)
+    codes[torch.arange(256), torch.arange(256) % 128] = torch.arange(256, dtype=torch.uint8, device=device)
     q[:, 1] = -1
     start, kv = torch.zeros(rows, dtype=torch.int32, device=device), (codes.view(FP8), torch.ones(256, device=device))
-    with taking("portable"):
-        logits = indexer.fp8_mqa_logits(q.to(FP8), kv, q[:, :, 0], start, start + 256)
+    with taking(path):
+        logits = indexer.fp8_mqa_logits(q.to(FP8), kv, q[:, :, 0].contiguous(), start, start + 256, False)
     expected = kv[0].float().sum(1).expand(rows, -1)
     torch.testing.assert_close(logits, expected, rtol=0, atol=0, equal_nan=True)
 
