@@ -8,7 +8,6 @@ finds the best k of those. The sample decides only the time taken:
 - In a cluster each program reads a part, and the first takes over all lists. If they do not fit, it reads on by itself.
 """
 
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, tensor
