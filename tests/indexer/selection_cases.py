@@ -29,6 +29,7 @@ PARITY = {
 GPU_PARITY = {
     "topk-one-long-row": TopK("paged", 1, 131072, 2048, lengths="full", page_size=64),
     "topk-million-columns": TopK("paged", len(EVERY), 2**20 + 3, 2048, EVERY, page_size=64),
+    "topk-fewest-rows": TopK("paged", 8, 200003, 2048, EVERY[::2], page_size=64),
     "topk-few-rows": TopK("ragged", 2 * len(EVERY), 70001, 2048, EVERY, has_starts=True, tie_break=2),
     "topk-some-rows": TopK("ragged", 4 * len(EVERY), 100003, 512, EVERY, lengths="edges", has_starts=True),
     "topk-decode-batch": TopK("paged", 128, 49152, 2048, EVERY, lengths="edges", page_size=64),

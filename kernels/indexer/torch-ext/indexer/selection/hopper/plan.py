@@ -15,15 +15,17 @@ def build(plan: Plan, call: Selection) -> None:
 
 
 def _choose(call: Selection, device: Device) -> tuple[int, Form]:
-    """The warps and the form. One, two or four programs fill a multiprocessor."""
+    """The warps and the form. Two large programs fill a multiprocessor, or four small ones."""
     (rows, k), room = call.out.shape, device.multiprocessors
-    if call.scores.shape[1] > _MOST_UNSHARED_COLUMNS:
-        for parts in (8, 4, 2):
-            if rows * parts <= room:
-                return 16, Form(12288, 4096, parts, True)
-    if rows <= room:
-        return 32, Form(16384, 4096, 1, True, 2)
-    # A list should hold the sample's margin, which is about half of k.
-    if rows <= 2 * room or k > 3072:
-        return 16, Form(12288, 2048, 1, True)
-    return 8, Form(6144, 2048, 1, True)
+    # A list should hold the sample's margin too, which is nearly another k.
+    if rows > 2 * room and k <= 2048:
+        return 8, Form(5120, 1024, 1, is_hopper=True)
+    return 16, Form(12288, 2048, _count_parts(call, room), is_hopper=True)
+
+
+def _count_parts(call: Selection, room: int) -> int:
+    """Each part reads the whole sample, so large clusters pay only while they leave half of the GPU idle."""
+    rows, columns = call.scores.shape
+    if columns <= _MOST_UNSHARED_COLUMNS or 2 * rows > room:
+        return 1
+    return next((parts for parts in (8, 4) if 2 * parts * rows <= room), 2)

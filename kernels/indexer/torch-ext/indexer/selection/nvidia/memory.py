@@ -31,7 +31,6 @@ class Form(NamedTuple):
     samples: int  # that are read at once: a multiple of four for each thread
     parts: int  # the programs of a cluster, which share a row
     is_hopper: bool
-    ahead: int = 1  # the tiles that are on their way to L2 while one is filtered
 
 
 class Thread(NamedTuple):

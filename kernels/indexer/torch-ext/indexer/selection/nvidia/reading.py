@@ -79,25 +79,24 @@ def _prefetch(thread: Thread, row: Row, column: tensor, stop: tensor, FORM: cons
 def estimate_bar(thread: Thread, row: Row, k: tensor, column: tensor, stop: tensor, FORM: constexpr) -> tensor:
     """A bar that somewhat more than k scores are likely to clear. It depends on nothing but the row and k.
 
-    Meanwhile the tiles from `column` on begin to arrive.
+    Meanwhile the tile at `column` begins to arrive.
     """
     THREADS: constexpr = 32 * gl.num_warps()
-    AHEAD: constexpr = FORM.ahead
     count = FORM.samples * gl.minimum(gl.cdiv(row.end, 64 * FORM.samples), FORM.capacity // FORM.samples)
-    # Each run of scores comes from its own stretch of the row, at an offset that follows no period.
-    runs = row.end // 4 - 2
-    stretch = runs.to(gl.float32) * 4 / count.to(gl.float32)
+    # Two threads read eight neighbours, since scattered reads are slow. Each eight come from their own stretch of the
+    # row, at an offset that follows no period. The first eight columns may lie before the row.
+    eights = row.end // 8 - 1
+    stretch = eights.to(gl.float32) * 8 / count.to(gl.float32)
     for first in range(0, count, FORM.samples):
         keep_rolled()
         samples = ()
         for i in gl.static_range(FORM.samples // (4 * THREADS)):
-            nth = first // 4 + i * THREADS + thread.number
+            nth = (first // 4 + i * THREADS + thread.number) >> 1
             offset = (nth * nth * 40503 >> 8 & 255).to(gl.float32) / 256
-            chosen = gl.minimum(((nth.to(gl.float32) + offset) * stretch).to(gl.int32), runs - 1)
-            samples += (_load_scores(row.data + 4 * (chosen + 2)),)
+            chosen = gl.minimum(((nth.to(gl.float32) + offset) * stretch).to(gl.int32), eights - 1)
+            samples += (_load_scores(row.data + (8 * (chosen + 1) + 4 * (thread.number & 1))),)
         if first == 0:
-            for tile in gl.static_range(AHEAD):
-                _prefetch(thread, row, column + tile * 32 * THREADS, stop, FORM)
+            _prefetch(thread, row, column, stop, FORM)
         for i in gl.static_range(len(samples)):
             store_four(score_at(thread, first + 4 * (i * THREADS + thread.number)), samples[i])
     # Five standard deviations, since neighbours are alike and a bar that is too high costs a second reading.
@@ -158,7 +157,7 @@ def append_tile(
     else:
         scores = _load_runs(row, own, stop - 1 & -4)
     if first < stop:
-        _prefetch(thread, row, column + FORM.ahead * WARPS * WARP_COLUMNS, stop, FORM)
+        _prefetch(thread, row, column + WARPS * WARP_COLUMNS, stop, FORM)
         marks = _mark(row, own, stop, scores, bar)
         pairs = marks - (marks >> 1 & 0x55555555)
         fours = (pairs & 0x33333333) + (pairs >> 2 & 0x33333333)
