@@ -30,6 +30,6 @@ def score_share(
             (load, (memory, work, share, pages, FORM, TEAM, RING)),
         ],
         [1],
-        [32 if TEAM.units == 4 else 40],
+        [32 if TEAM.units == 4 else 40],  # the loader's registers; four warpgroups need all the others
     )
     buffer._keep_alive()  # only PTX uses it

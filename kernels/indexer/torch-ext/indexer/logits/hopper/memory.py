@@ -24,8 +24,6 @@ class Ring(NamedTuple):
     scales_at: int
     barriers_at: int
     kibibytes: int
-    mode: str = ""
-    ordered: bool = False
 
 
 def lay_out(team: Team, page_size: int, programs: int) -> Ring:

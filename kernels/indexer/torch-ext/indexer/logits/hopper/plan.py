@@ -13,7 +13,6 @@ from .kernel import score_share
 from .memory import lay_out
 
 _MOST_COLUMNS = 128
-_SETS_OF_A_WARPGROUP = 2
 _SWIZZLED_ROWS = 8
 _REGISTERS = 65536  # of a multiprocessor
 
@@ -35,7 +34,8 @@ def _programs_on_a_multiprocessor(team: Team) -> int:
 
 
 def build(plan: Plan, call: Scoring) -> None:
-    form, team = Form.of(call), arrange(call, _MOST_COLUMNS, 128, _SETS_OF_A_WARPGROUP)
+    # Four warpgroups keep the tensor cores busiest. Decode, which is bound by memory, makes do with half as many.
+    form, team = Form.of(call), arrange(call, _MOST_COLUMNS, 128, 1 if call.table is None else 2)
     sharing, keys = _programs_on_a_multiprocessor(team), call.keys.view(torch.uint8)
     ring = lay_out(team, form.page_size, sharing)
     # TMA reads every stride, even of a dimension of one.

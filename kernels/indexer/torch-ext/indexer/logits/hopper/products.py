@@ -1,4 +1,4 @@
-"""A set's product with a tile of keys; it is a tuple of one thread's registers."""
+"""A set's product with a tile of keys, as a tuple of each thread's registers."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,7 +6,7 @@ from triton.experimental.gluon.language import constexpr, tensor
 
 
 @gluon.constexpr_function
-def _product_ptx(columns: int, from_registers: bool = False) -> str:
+def _product_ptx(columns: int) -> str:
     """Both sides have rows of 128 swizzled bytes. The operands are their addresses, in units of 16 bytes."""
     count = columns // 2
     sums = ", ".join(f"${register}" for register in range(count))
@@ -15,14 +15,13 @@ def _product_ptx(columns: int, from_registers: bool = False) -> str:
     for step in range(4):
         lines += ["add.u64 keys, keys, 2", "add.u64 heads, heads, 2"] if step else []
         lines += [f"setp.ne.u32 adds, {step}, 0"]
-        left = "{" + ", ".join(f"${count + 2 + 4 * step + i}" for i in range(4)) + "}" if from_registers else "keys"
-        lines += [f"wgmma.mma_async.sync.aligned.m64n{columns}k32.f32.e4m3.e4m3 {{{sums}}}, {left}, heads, adds, 1, 1"]
+        lines += [f"wgmma.mma_async.sync.aligned.m64n{columns}k32.f32.e4m3.e4m3 {{{sums}}}, keys, heads, adds, 1, 1"]
     return "{ " + "; ".join(lines) + "; wgmma.commit_group.sync.aligned; }"
 
 
 @gluon.constexpr_function
-def _fresh(count: int, extra: int = 0) -> str:
-    return "=f," * count + "r,r" + ",r" * extra
+def _fresh(count: int) -> str:
+    return "=f," * count + "r,r"
 
 
 @gluon.constexpr_function
@@ -36,15 +35,10 @@ def _wait_ptx(others: int) -> str:
 
 
 @gluon.jit
-def start_product(keys: tensor, heads: tensor, COLUMNS: constexpr, fragments: gl.tuple) -> gl.tuple:
+def start_product(keys: tensor, heads: tensor, COLUMNS: constexpr) -> gl.tuple:
     COUNT: constexpr = COLUMNS // 2
     return gl.inline_asm_elementwise(
-        _product_ptx(COLUMNS, len(fragments) > 0),
-        _fresh(COUNT, len(fragments)),
-        (keys, heads) + fragments,
-        (gl.float32,) * COUNT,
-        False,
-        1,
+        _product_ptx(COLUMNS), _fresh(COUNT), (keys, heads), (gl.float32,) * COUNT, False, 1
     )
 
 

@@ -89,25 +89,3 @@ def meet(warpgroup: tensor) -> None:
     """Once all of a warpgroup's copies have landed, and the tensor cores can see them."""
     PTX: constexpr = "cp.async.wait_all; fence.proxy.async.shared::cta; bar.sync $1, 128;"
     run(PTX, "=r,r", (_FIRST_OWN_BARRIER + warpgroup,))
-
-
-@gluon.jit
-def await_turn(warpgroup: tensor, RING: constexpr) -> None:
-    if RING.ordered:
-        run("bar.sync $1, 256;", "=r,r", (12 + warpgroup,))
-
-
-@gluon.jit
-def pass_turn(warpgroup: tensor, RING: constexpr) -> None:
-    if RING.ordered:
-        run("bar.arrive $1, 256;", "=r,r", (12 + ((warpgroup + 1) & ((gl.num_warps() // 4) - 1)),))
-
-
-@gluon.jit
-def first_turn(warpgroup: tensor, RING: constexpr) -> None:
-    if RING.ordered:
-        run(
-            "{ .reg .pred p; setp.eq.u32 p, $1, $2; @p bar.arrive 12, 256; }",
-            "=r,r,r",
-            (warpgroup, gl.to_tensor((gl.num_warps() // 4) - 1)),
-        )

@@ -12,7 +12,7 @@ from ..persistent.sums import read_scales, store_logits
 from ..persistent.team import CHANNELS, KEYS
 from .memory import SCALES_BYTES, TILE_BYTES
 from .products import await_product, start_product
-from .protocol import advanced, await_turn, first_cursor, first_turn, meet, pass_turn, receive, release
+from .protocol import advanced, first_cursor, meet, receive, release
 
 
 @gluon.jit
@@ -51,14 +51,10 @@ def score(
     memory: tensor, work: Work, share: Share, rows: Rows, FORM: constexpr, TEAM: constexpr, RING: constexpr
 ) -> None:
     SETS: constexpr = TEAM.sets
-    HALF: constexpr = TEAM.columns // 2
     thread = threads()
     warpgroup = uniform(thread >> 7) if TEAM.units > 1 else thread * 0
     own_scales = pinned(memory + RING.scales_at + 4 * own_key(thread, TEAM))
     cursor = first_cursor()
-    first_turn(warpgroup, RING)
-    if RING.mode == "registers":
-        fragment = pinned(memory + ((thread >> 1 & 48) + (thread & 15)) * 128 + ((thread >> 4 & 1) ^ (thread & 7)) * 16)
     if share.first_group <= share.last_group:
         _start_copying_heads(memory + RING.heads_at, rows, work, share.first_group, FORM, TEAM)
     for group in range(share.first_group, share.last_group + 1):
@@ -72,38 +68,16 @@ def score(
         for first_key in range(first, first + tiles * KEYS, KEYS):
             keys = (memory >> 4) + cursor.stage * (TILE_BYTES >> 4)
             receive(memory, cursor, RING)
-            fragments = ()
-            if RING.mode == "registers":
-                for step in gl.static_range(4):
-                    fragments += gl.inline_asm_elementwise(
-                        "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0,$1,$2,$3}, [$4];",
-                        "=r,=r,=r,=r,r",
-                        ((fragment + cursor.stage * TILE_BYTES) ^ (32 * step),),
-                        (gl.int32,) * 4,
-                        False,
-                        1,
-                    )
-            await_turn(warpgroup, RING)
-            if RING.mode == "fused":
-                both = start_product(keys, heads[0], 2 * TEAM.columns, fragments)
-                pass_turn(warpgroup, RING)
-                scales = read_scales(own_scales + cursor.stage * SCALES_BYTES, 8 * 4, TEAM)
-                both = await_product(both, 0)
-                release(memory, cursor, RING)
-                store_logits(both[:HALF], queries, 0, scales, first_key, TEAM)
-                store_logits(both[HALF:], queries, 1, scales, first_key, TEAM)
-            else:
-                products = ()
-                for SET in gl.static_range(SETS):
-                    products += (start_product(keys, heads[SET], TEAM.columns, fragments),)
-                pass_turn(warpgroup, RING)
-                scales = read_scales(own_scales + cursor.stage * SCALES_BYTES, 8 * 4, TEAM)
-                for SET in gl.static_range(SETS):
-                    if SET > 0:
-                        # This passes at once. Its branch keeps ptxas from moving the next wait ahead of the last sums.
-                        receive(memory, cursor, RING)
-                    dots = await_product(products[SET], SETS - 1 - SET)
-                    if SET == SETS - 1:
-                        release(memory, cursor, RING)
-                    store_logits(dots, queries, SET, scales, first_key, TEAM)
+            products = ()
+            for SET in gl.static_range(SETS):
+                products += (start_product(keys, heads[SET], TEAM.columns),)
+            scales = read_scales(own_scales + cursor.stage * SCALES_BYTES, 8 * 4, TEAM)
+            for SET in gl.static_range(SETS):
+                if SET > 0:
+                    # This passes at once. Its branch keeps ptxas from moving the next wait ahead of the last sums.
+                    receive(memory, cursor, RING)
+                dots = await_product(products[SET], SETS - 1 - SET)
+                if SET == SETS - 1:
+                    release(memory, cursor, RING)
+                store_logits(dots, queries, SET, scales, first_key, TEAM)
             cursor = advanced(cursor, RING)
