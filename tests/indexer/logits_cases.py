@@ -60,7 +60,8 @@ GROWING = {
     "logits-paged": lambda length: Decode((length, 9), heads=4),
 }
 
-SPILL_BUDGETS = {"score_share": (0, 0)}
+# From Triton 3.8, prefill spills one word as it starts on a group of queries.
+SPILL_BUDGETS = {"score_share": (0, 2)}
 
 
 def compiled_calls(kernel, path):
