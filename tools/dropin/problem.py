@@ -37,6 +37,8 @@ class Problem:
     fast: bool | None = True
     # On NVIDIA's other cards, each set of paths that the call's launches may take.
     on_ampere: Sequence[set[str]] = ({"portable"},)
+    # Likewise on Hopper, in place of `fast`, for a call of several operations.
+    on_hopper: Sequence[set[str]] = ()
     # Whether the call is of an operation that has only one path, and so must choose none.
     pathless: bool = False
     # The arguments that the call may leave anything in.
@@ -53,6 +55,8 @@ class Problem:
     most_scratch_bytes: int = 128 << 20
     # The arguments that the call changes, such as a cache. It gets copies, which follow its results in `outputs`.
     updated: Sequence[str] = field(default=())
+    # False where the first output may hold anything. The reference has -inf there.
+    written: Tensor | None = None
 
     def call(self, api: Any, **overrides: Any) -> list[Tensor]:
         return self.call_function(getattr(api, self.function), **overrides)
@@ -91,6 +95,8 @@ class Problem:
             return [set()]
         if wanted == "ampere":
             return list(self.on_ampere)
+        if wanted == "hopper" and self.on_hopper:
+            return list(self.on_hopper)
         return [{wanted}, {"portable"}] if self.fast is None else [{wanted if self.fast else "portable"}]
 
     def _fresh_outputs(self, arguments: dict[str, Any], dtype: torch.dtype | None) -> dict[str, Tensor]:
@@ -153,6 +159,8 @@ def judge(kernel: ModuleType, problem: Problem, results: Sequence[Tensor]) -> fl
     """Compare with the kernel's reference. Return the largest share of an allowance used, or raise ParityError."""
     if len(results) != len(problem.outputs):
         raise ParityError(f"expected {list(problem.outputs)}, got {len(results)} results")
+    if problem.written is not None:
+        results = [results[0].masked_fill(~problem.written, -torch.inf), *results[1:]]
     sample: dict[str, Any] = {}
     rows = compared_rows(problem, results)
     if rows:

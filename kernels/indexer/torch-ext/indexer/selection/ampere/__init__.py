@@ -1,0 +1,1 @@
+"""The Gluon kernel, with one program for each row."""

@@ -1,0 +1,1 @@
+"""The Gluon kernel, with clusters for few rows."""
