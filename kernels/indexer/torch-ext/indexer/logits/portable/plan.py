@@ -38,7 +38,8 @@ def _few(call: Scoring, device: Device) -> tuple[int, int, int, int, Options]:
 
 
 def _many(call: Scoring, device: Device) -> tuple[int, int, int, int, Options]:
-    return 128, 64, 1, 1, Options(8, 3)
+    # AMD's warps are twice as wide, and four of them may each have twice the registers.
+    return 128, 64, 1, 1, Options(4, 2) if device.backend == "hip" else Options(8, 3)
 
 
 def build(plan: Plan, call: Scoring) -> None:
