@@ -83,6 +83,32 @@ def test_chunks_by_cublas(nvfp4, plan, run, monkeypatch, case):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("case", [Product(300, 304, 80), Linear(300, 304, 80, bias=None)], ids=["packed", "plain"])
+def test_cublas_applies_one_alpha_itself(nvfp4, plan, run, monkeypatch, case):
+    cublas = import_module(".product.ampere.cublas", nvfp4.__name__)
+    monkeypatch.setattr(plan, "fewest_rows_for_cublas", lambda *_: 1)
+    monkeypatch.setattr(cublas, "WEIGHT_BYTES", 30_000)
+    monkeypatch.setattr(cublas, "SUM_BYTES", 30_000)
+    assert "finish_sums" not in run(case)
+    ones = torch.ones(16, 16, dtype=torch.bfloat16, device="cuda")
+    assert (torch.addmm(ones, ones, ones, alpha=2) == 33).all()  # torch's own alpha is on the host
+
+
+@pytest.mark.gpu
+def test_cublas_reads_alpha_at_each_replay(nvfp4, plan, run, draw, monkeypatch):
+    monkeypatch.setattr(plan, "fewest_rows_for_cublas", lambda *_: 1)
+    problem = draw(Product(300, 304, 80))
+    with taking("ampere"):
+        [first] = problem.call(nvfp4)
+        first = first.clone()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            [replayed] = problem.call(nvfp4)
+    problem.arguments["alpha"].mul_(2)
+    graph.replay()
+    assert torch.equal(replayed, 2 * first)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, F16])
 def test_torchs_settings_lose_no_precision(plan, run, monkeypatch, dtype):
     monkeypatch.setattr(plan, "fewest_rows_for_cublas", lambda *_: 1)

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language import constexpr, tensor
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from ..._runtime import Strided
-from ..._runtime.gluon import start_load, sync_warps
+from ..._runtime.gluon import sync_warps
 from ..pieces import Rows, contiguous
 from ..places import (
     Place,
@@ -38,13 +38,13 @@ from .products import (
     dot_rows,
     line_layout,
     new_stages,
+    new_statistics,
     product_layout,
+    start_statistics,
     start_tile,
     store_totals,
     zero_totals,
 )
-
-_PLAIN = constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 class Walk(NamedTuple):
@@ -210,14 +210,10 @@ def _start_queries(
     stages: gl.tuple, sources: gl.tuple, tiling: Tiling, place: Place, turn: gl.tuple, stage: tensor,
     KEYS: constexpr, VALUES: constexpr,
 ) -> None:  # fmt: skip
-    """A query at a negative position has zeros for its statistics too, and so adds nothing."""
-    STEP: constexpr = stages[0][0].shape[1]
-    rows = queries_at(tiling, place, turn, _lines(STEP))
+    rows = queries_at(tiling, place, turn, _lines(stages[0][0].shape[1]))
     start_tile(at(stages[0], stage), sources[0], rows, KEYS.dim)
     start_tile(at(stages[1], stage), sources[1], rows, VALUES.dim)
-    both, total = gl.arange(0, 2 * STEP, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), tiling.sequences.total_q
-    pointers = sources[2] + (2 * rows.heads + both // STEP).to(gl.int64) * total + (rows.start + rows.first)
-    start_load(stages[2].index(stage), pointers + both % STEP, both % STEP >= -rows.first)
+    start_statistics(stages[2].index(stage), sources[2], tiling.sequences.total_q, rows)
 
 
 @gluon.jit
@@ -246,7 +242,7 @@ def differentiate_keys(
     lines, group = Rows(kv_head, sequence.k_start, first, _lines(OWN)), tiling.sequences.group
     keys, values = _load_own((k,) if dk is None else (k, v), lines, KEYS, VALUES, RESIDENT)
     sources = q, contiguous(grad, count_heads(tiling) * group, VALUES.dim), statistics
-    numbers = gl.allocate_shared_memory(gl.float32, [STAGES, 2 * STEP], _PLAIN)
+    numbers = new_statistics(STAGES, STEP)
     stages = new_stages(q, STAGES, STEP, KEYS), new_stages(q, STAGES, STEP, VALUES), numbers
     lap = gl.cdiv(queries_seeing(sequence, first), STEP)
     begin, end = share_of(lap * group)

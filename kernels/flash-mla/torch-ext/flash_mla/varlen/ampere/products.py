@@ -106,3 +106,17 @@ def store_totals(x: Strided, rows: Rows, totals: gl.tuple, factor: tensor, DIM: 
         piece = gl.convert_layout((totals[i] * factor).to(x.data.dtype.element_ty), starts.type.layout)
         channels = i * PIECE + gl.arange(0, piece.shape[1], gl.SliceLayout(0, starts.type.layout))[None, :]
         gl.store(gl.multiple_of(starts + channels, [16, 16]), piece, real & (channels < DIM))
+
+
+@gluon.jit
+def new_statistics(STAGES: constexpr, STEP: constexpr) -> shared_memory_descriptor:
+    return gl.allocate_shared_memory(gl.float32, [STAGES, 2 * STEP], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def start_statistics(stage: shared_memory_descriptor, statistics: tensor, total: tensor, rows: Rows) -> None:
+    """A step's logarithms, then its deltas. A query at a negative position has zeros, and so adds nothing."""
+    STEP: constexpr = stage.shape[0] // 2
+    both = gl.arange(0, 2 * STEP, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    pointers = statistics + (2 * rows.heads + both // STEP).to(gl.int64) * total + (rows.start + rows.first)
+    start_load(stage, pointers + both % STEP, both % STEP >= -rows.first)

@@ -13,9 +13,10 @@ from ..._runtime import address
 from ..._runtime.ptx import opaque
 from ..persistent.queries import Rows, place_and_head, threads, token_at
 from ..persistent.schedule import Work, queries_of
-from ..widening import WIDEN_FOUR
+from ..widening import WIDEN_FOUR, WIDEN_FOUR_NUMBERS
 
 _STEPS = constexpr(8)
+_TOP_BITS = constexpr(0x80808080 - 2**32)
 _LOAD_WORDS = constexpr("ld.global.nc.v4.b32 {$0, $1, $2, $3}, [$4];")
 _MULTIPLY = constexpr(
     "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9},"
@@ -25,8 +26,8 @@ _MULTIPLY_CONSTRAINTS = constexpr("=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f")
 
 
 @gluon.jit
-def _widened(word: tensor) -> gl.tuple:
-    return gl.inline_asm_elementwise(WIDEN_FOUR, "=r,=r,r", (word,), (gl.int32,) * 2, True, 1)
+def _widened(word: tensor, PTX: constexpr) -> gl.tuple:
+    return gl.inline_asm_elementwise(PTX, "=r,=r,r", (word,), (gl.int32,) * 2, True, 1)
 
 
 @gluon.jit
@@ -44,23 +45,40 @@ def load_heads(rows: Rows, work: Work, group: tensor, FORM: constexpr, TEAM: con
                 _LOAD_WORDS, "=r,=r,=r,=r,l", (source + 64 * half,), (gl.int32,) * 4, True, 1
             )
             for word in gl.static_range(4):
-                heads += _widened(words[word])
+                heads += _widened(words[word], WIDEN_FOUR)
     return heads
 
 
 @gluon.jit
+def widen_keys(words: gl.tuple) -> gl.tuple:
+    """From the words of a thread's first key and then those of its second, four registers for each step.
+
+    One NaN anywhere in a key spoils all of its products, so its last step gets one for any that the key has.
+    """
+    steps, carries = (), (words[0] * 0, words[0] * 0)
+    for step in gl.static_range(_STEPS):
+        a, b = words[step], words[_STEPS + step]
+        # Adding 1 changes a byte's top bit only if that byte is a NaN, or the one below it is.
+        carries = carries[0] | a ^ a + 0x01010101, carries[1] | b ^ b + 0x01010101
+        first, second = _widened(a, WIDEN_FOUR_NUMBERS), _widened(b, WIDEN_FOUR_NUMBERS)
+        if step == _STEPS - 1:
+            first = first[0], gl.where(carries[0] & _TOP_BITS == 0, first[1], -1)
+            second = second[0], gl.where(carries[1] & _TOP_BITS == 0, second[1], -1)
+        steps += ((first[0], second[0], first[1], second[1]),)
+    return steps
+
+
+@gluon.jit
 def multiply(keys: gl.tuple, heads: gl.tuple) -> gl.tuple:
-    """`keys` has the words of a thread's first key, and then those of its second."""
     BLOCKS: constexpr = len(heads) // (2 * _STEPS)
     dots = ((threads() * 0).to(gl.float32),) * (4 * BLOCKS)
     for step in gl.static_range(_STEPS):
-        first, second = _widened(keys[step]), _widened(keys[_STEPS + step])
-        left, added = (first[0], second[0], first[1], second[1]), ()
+        added = ()
         for block in gl.static_range(BLOCKS):
             right = heads[2 * (_STEPS * block + step)], heads[2 * (_STEPS * block + step) + 1]
             sums = dots[4 * block], dots[4 * block + 1], dots[4 * block + 2], dots[4 * block + 3]
             added += gl.inline_asm_elementwise(
-                _MULTIPLY, _MULTIPLY_CONSTRAINTS, left + right + sums, (gl.float32,) * 4, False, 1
+                _MULTIPLY, _MULTIPLY_CONSTRAINTS, keys[step] + right + sums, (gl.float32,) * 4, False, 1
             )
         dots = added
     return dots

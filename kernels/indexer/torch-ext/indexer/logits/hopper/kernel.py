@@ -6,6 +6,7 @@ from triton.experimental.gluon.language import constexpr
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor
 
 from ..._runtime.gluon import address_of
+from ..._runtime.ptx import run
 from ..persistent.pages import Pages
 from ..persistent.queries import Rows
 from ..persistent.schedule import Work, find_share
@@ -23,6 +24,7 @@ def score_share(
     memory = address_of(buffer, 0)
     fetch_early(work, pages, FORM)
     initialise(memory, RING)
+    run("griddepcontrol.wait;", "=r,~{memory}", ())
     share = find_share(work, FORM, TEAM)
     gl.warp_specialize(
         [

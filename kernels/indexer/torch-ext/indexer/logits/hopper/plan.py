@@ -46,7 +46,7 @@ def build(plan: Plan, call: Scoring) -> None:
     plan.launch(
         score_share,
         (sharing * plan.device.multiprocessors,),
-        Options(warps=4 * team.units, registers=_REGISTERS // (sharing * threads) // 8 * 8),
+        Options(warps=4 * team.units, registers=_REGISTERS // (sharing * threads) // 8 * 8, overlaps=True),
         keys=Descriptor(keys, [1, ring.box, CHANNELS.value], gl.NVMMASharedLayout(128, 8, rank=3)),
         pages=Pages.of(call),
         rows=Rows.of(call),
