@@ -24,6 +24,13 @@ def _arranged(linear: Tensor, layout: int) -> Tensor:
     return padded.reshape(rows // 8, 8, width // 4, 4).transpose(1, 2).reshape(rows, width)
 
 
+def _from_e4m3(bits: Tensor) -> Tensor:
+    """Without torch's own type, which `torch.compile` cannot convert before sm_89."""
+    exponent, mantissa = bits >> 3 & 15, bits & 7
+    magnitude = ((mantissa + 8 * (exponent > 0)) << exponent.clamp(min=1)).float() / 1024
+    return magnitude.where(bits < 128, -magnitude).where(bits & 127 != 127, torch.nan)
+
+
 def _values(codes: Tensor, scales: Tensor, layout: int) -> Tensor:
     """Each code times its scale, in float32."""
     codes, scales = codes.view(torch.uint8), scales.view(torch.uint8)
@@ -36,7 +43,7 @@ def _values(codes: Tensor, scales: Tensor, layout: int) -> Tensor:
         _LINEAR: row * blocks + block,
     }[layout]
     stored = scales if layout == _LINEAR or scales.is_contiguous() else scales.T
-    linear = stored.flatten()[offsets].view(torch.float8_e4m3fn).float()
+    linear = _from_e4m3(stored.flatten()[offsets].int())
     magnitudes = torch.tensor(_MAGNITUDES, dtype=torch.float32, device=codes.device)
     signed = torch.cat([magnitudes, -magnitudes])[torch.stack([codes & 15, codes >> 4], -1).int()]
     return (signed.view(rows, blocks, 16) * linear[:, :, None]).flatten(1)

@@ -61,10 +61,14 @@ def open_plan(plans: Plans, number: tl.tensor, is_needed: tl.tensor) -> Plan:
 
 
 @triton.jit
+def rows_of_entry(entry: tl.tensor, slot: tl.tensor) -> Any:
+    """The row that each of its 16 slots stands for, and whether it is real."""
+    return (entry >> 5 << 4) + slot, slot < entry & 31
+
+
+@triton.jit
 def rows_in_tile(plan: Plan, tile: tl.tensor, slot: tl.tensor) -> Any:
-    """The row that each slot of a tile stands for, and whether it is real."""
-    entry = tl.load(plan.entries + 4 * tile + slot // 16)
-    return (entry >> 5 << 4) + slot % 16, slot % 16 < entry & 31
+    return rows_of_entry(tl.load(plan.entries + 4 * tile + slot // 16), slot % 16)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from . import paired
 from .kernels import attend_queries, count_stages, differentiate_keys, differentiate_queries
 
 _REGISTERS = 216  # of a thread's, for sums, scores and own tensors
+_WIDEST_IN_TWO_PASSES = 192  # the keys' pass then has registers for both of its own tensors
 
 
 def declines(work: Forward | Backward, device: Device) -> str | None:
@@ -31,7 +32,7 @@ def build(plan: Plan, work: Forward | Backward) -> None:
     step = 64 if both <= 128 else 32 if both <= 320 else 16
     passes = [(both, keys, values)] if both <= 320 else [(keys, keys, values), (values, keys)]
     of_keys = [_tuned(differentiate_keys, step, *widths) for widths in passes]
-    if len(passes) == 2 and work.call.k.shape[2] == work.call.v.shape[2]:
+    if keys > _WIDEST_IN_TWO_PASSES and work.call.k.shape[2] == work.call.v.shape[2]:
         of_keys = [Tuned(paired.differentiate_keys_in_pairs, Tiles(64, 16, paired.WARPS, 1), {"STAGES": 3})]
     plan_gradients(plan, work, _tuned(differentiate_queries, step, keys, keys, values), of_keys)
 

@@ -9,7 +9,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr, shared_memory_descriptor, tensor
 
 from ..._runtime import Strided, address
-from ..._runtime.gluon import sync_warps
 from ..._runtime.ptx import run
 from ..persistent.pages import Pages, page_of
 from ..persistent.queries import threads
@@ -104,29 +103,25 @@ def start_round(own: tensor, keys: Strided, pages: Pages, found: gl.tuple, first
 def take_own(own: tensor, first_key: tensor, TEAM: constexpr) -> gl.tuple:
     """This warp's keys of the oldest round, widened, and their scales. Its stage is then free."""
     run(_await_oldest(gl.num_warps()), "=r", ())
-    words, scales = (), ()
+    words = ()
     for plane in gl.static_range(4):
         words += _read_words(_staged(own, first_key, plane))
-    stored = read_scales(_staged(own, first_key, 4) + (threads() & 1) * (4 if TEAM.lanes > 1 else 0), 4, TEAM)
-    for key in gl.static_range(len(stored)):
-        scales += (stored[key] * PRODUCT_FACTOR,)
-    return widen_keys(words), scales
+    first_scale = _staged(own, first_key, 4) + (threads() & 1) * (4 if TEAM.lanes > 1 else 0)
+    return widen_keys(words), read_scales(first_scale, 4, PRODUCT_FACTOR, TEAM)
 
 
 @gluon.jit
-def exchange(own: tensor, widened: gl.tuple, scales: gl.tuple) -> None:
-    sync_warps()  # the last round has been read
+def give(own: tensor, widened: gl.tuple, scales: gl.tuple) -> None:
     for step in gl.static_range(len(widened)):
         run("st.shared.v4.b32 [$1], {$2, $3, $4, $5};", "=r,r,r,r,r,r", (_exchanged(own, step),) + widened[step])
     for key in gl.static_range(len(scales)):
         run("st.shared.f32 [$1], $2;", "=r,r,f", (_exchanged(own, len(widened)) + 4 * key, scales[key]))
-    sync_warps()
 
 
 @gluon.jit
-def take_exchanged(own: tensor, warp: tensor, TEAM: constexpr) -> gl.tuple:
-    """What the same lane of a warp gave."""
-    place, widened = own + 16 * 32 * (warp - (threads() >> 5)), ()
+def take_given(place: tensor, TEAM: constexpr) -> gl.tuple:
+    """What the thread gave whose own place this is."""
+    widened = ()
     for step in gl.static_range(_EXCHANGED_PLANES - 1):
         widened += (_read_words(_exchanged(place, step)),)
-    return widened, read_scales(_exchanged(place, _EXCHANGED_PLANES - 1), 4, TEAM)
+    return widened, read_scales(_exchanged(place, _EXCHANGED_PLANES - 1), 4, 2, TEAM)  # these are halved already

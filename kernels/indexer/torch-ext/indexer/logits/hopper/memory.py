@@ -12,6 +12,7 @@ TILE_BYTES = constexpr(KEYS.value * CHANNELS.value)
 SCALES_BYTES = constexpr(KEYS.value * 4)
 _BARRIERS_BYTES = 16
 _MOST_STAGES = 8
+_MOST_STREAMING_STAGES = 4  # for each of several programs; more were slower
 _SHARED_BYTES = 228 * 1024  # of a multiprocessor
 _RESERVED_BYTES = 3 * 1024  # of a program: the driver's, Triton's own, and our rounding
 
@@ -30,9 +31,10 @@ def lay_out(team: Team, page_size: int, programs: int) -> Ring:
     """For so many programs on a multiprocessor. Flat keys have a page size of 0."""
     heads_bytes = 2 * team.units * team.sets * team.columns * CHANNELS.value
     room = _SHARED_BYTES // programs - _RESERVED_BYTES - heads_bytes
-    stages = min(room // (TILE_BYTES.value + SCALES_BYTES.value + _BARRIERS_BYTES), _MOST_STAGES)
+    box, streams = math.gcd(page_size, KEYS.value), page_size > 0
+    most = _MOST_STREAMING_STAGES if streams and programs > 1 else _MOST_STAGES
+    stages = min(room // (TILE_BYTES.value + SCALES_BYTES.value + _BARRIERS_BYTES), most)
     heads_at = stages * TILE_BYTES.value
     barriers_at = heads_at + heads_bytes + stages * SCALES_BYTES.value
     size = cdiv(barriers_at + _BARRIERS_BYTES * stages, 1024)
-    box, streams = math.gcd(page_size, KEYS.value), page_size > 0
     return Ring(stages, box, streams, heads_at, heads_at + heads_bytes, barriers_at, size)

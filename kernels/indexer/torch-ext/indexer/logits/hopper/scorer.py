@@ -71,7 +71,7 @@ def score(
             products = ()
             for SET in gl.static_range(SETS):
                 products += (start_product(keys, heads[SET], TEAM.columns),)
-            scales = read_scales(own_scales + cursor.stage * SCALES_BYTES, 8 * 4, TEAM)
+            scales = read_scales(own_scales + cursor.stage * SCALES_BYTES, 8 * 4, 1, TEAM)
             for SET in gl.static_range(SETS):
                 if SET > 0:
                     # This passes at once. Its branch keeps ptxas from moving the next wait ahead of the last sums.

@@ -1,4 +1,7 @@
-"""From a product, as a tuple of each thread's registers, to logits in memory."""
+"""From a product, as a tuple of each thread's registers, to logits in memory.
+
+`x + |x|` is exactly twice `relu(x)`, and an addition has twice the rate of a maximum. `read_scales` takes the 2 back.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -13,8 +16,8 @@ def _sum_ptx(heads: int) -> str:
     lines = [".reg .f32 positive"]
     for head in range(heads):
         for key in range(2):
-            factors = f"positive, ${2 + 2 * heads + head}"
-            lines += [f"max.NaN.f32 positive, ${2 + head // 2 * 4 + 2 * key + head % 2}, 0.0"]
+            dot, factors = f"${2 + head // 2 * 4 + 2 * key + head % 2}", f"positive, ${2 + 2 * heads + head}"
+            lines += [f"abs.f32 positive, {dot}", f"add.rn.f32 positive, positive, {dot}"]
             lines += [f"fma.rn.f32 ${key}, {factors}, ${key}" if head else f"mul.f32 ${key}, {factors}"]
     return "{ " + "; ".join(lines) + "; }"
 
@@ -46,12 +49,12 @@ def _sum_heads(dots: gl.tuple, weights: gl.tuple, LANES: constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def read_scales(first: tensor, APART: constexpr, TEAM: constexpr) -> gl.tuple:
-    """From shared memory, those of the keys whose logits a thread stores."""
+def read_scales(first: tensor, APART: constexpr, FACTOR: constexpr, TEAM: constexpr) -> gl.tuple:
+    """From shared memory, those of the keys whose logits a thread stores, for products too small by FACTOR."""
     PTX: constexpr = "ld.shared.f32 $0, [$1];"
     scales = ()
     for key in gl.static_range(2 if TEAM.lanes == 1 else 1):
-        scales += (gl.inline_asm_elementwise(PTX, "=f,r", (first + key * APART,), gl.float32, False, 1),)
+        scales += (gl.inline_asm_elementwise(PTX, "=f,r", (first + key * APART,), gl.float32, False, 1) * (FACTOR / 2),)
     return scales
 
 

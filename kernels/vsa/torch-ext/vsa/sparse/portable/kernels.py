@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ...rows import Rows, row_at
-from ..plans import TILE, Plan, Slab, open_plan, real_rows, rows_in_tile
+from ..plans import TILE, Plan, Slab, open_plan, real_rows, rows_of_entry
 from ..tiles import (
     LOG2E,
     Gradient,
@@ -47,7 +47,10 @@ def _load_own(x: Rows, place: Place, FORM: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _rows_in_step(plan: Plan, first: tl.tensor, STEP: tl.constexpr) -> tl.tuple:
-    return rows_in_tile(plan, 0, first + tl.arange(0, STEP))
+    """An entry is loaded once for its 16 slots, or Triton would copy it to shared memory for each."""
+    entries = tl.load(plan.entries + first // 16 + tl.arange(0, STEP // 16))
+    rows, real = rows_of_entry(entries[:, None], tl.arange(0, 16)[None, :])
+    return rows.reshape(STEP), real.reshape(STEP)
 
 
 @triton.jit
