@@ -8,6 +8,7 @@ import torch
 from dropin.suites.nvfp4.cases import Dequantize, Interleave, Linear, Product, Quantize, RowSplit
 
 from ..harness.sass import sass_of
+from . import expert_cases
 
 F16, F32, E4M3 = torch.float16, torch.float32, torch.float8_e4m3fn
 LAYOUTS = {"128x4": 0, "8x4": 1, "linear": 2}
@@ -82,6 +83,7 @@ PARITY = {
     "interleave": Interleave((131, 29)),
     "interleave-batch": Interleave((3, 5, 4)),
     "interleave-out": Interleave((2, 5, 3), given_out=True),
+    **expert_cases.PARITY,
 }
 
 # There are more jobs than programs at 40,000 columns. test_hopper.py has each tile of the Hopper path.
@@ -119,6 +121,7 @@ GPU_PARITY = {
     "quantize-large-four-mse": Quantize((4099, 5120), F16, global_scale="inverted", measure="MSE"),
     "mm-invariant-large": Product(700, 1000, 7168, invariant=True),
     "dequantize-large": Dequantize(4099, 5120),
+    **expert_cases.GPU_PARITY,
 }
 
 REPLAYED = [
@@ -126,12 +129,14 @@ REPLAYED = [
     *("linear-m1-n4100-k14400", "linear-long-and-tall"),
     *("quantize-128x4", "quantize-per-token", "dequantize-8x4", "interleave", "linear-fp32"),
     "quantize-four-out-scale",
+    *expert_cases.REPLAYED,
 ]
 
 TRACED = [
     *("mm-half-alpha", "mm-out", "linear-fp16", "linear-gradients", "quantize-transposed", "quantize-per-token"),
     *("quantize-inverted-8x4", "dequantize-row-factors", "interleave-batch", "linear-batch-gradients"),
     *("linear-fp32-x-gradients", "quantize-four-out-scale", "interleave-out"),
+    *expert_cases.TRACED,
 ]
 
 PROBED = {
@@ -148,6 +153,7 @@ PROBED = {
     "probe-wrapper": RowSplit("_mm_fp4", Product(5, 48, 128)),
     "probe-row-split": RowSplit("_mm_fp4_row_split", Product(5, 48, 128)),
     "probe-chunked": RowSplit("_mm_fp4_chunked", Product(133, 48, 128)),
+    **expert_cases.PROBED,
 }
 
 UNPROBED = {
@@ -181,6 +187,7 @@ BATCHED = {
     "quantize": lambda batch: Quantize((batch, 64), layout=2, global_scale="per-token"),
     "dequantize": lambda batch: Dequantize(batch, 64, factors=batch),
     "interleave": lambda batch: Interleave((batch, 4)),
+    **expert_cases.BATCHED,
 }
 
 GROWING = {
@@ -189,6 +196,7 @@ GROWING = {
     "linear-fp32": lambda length: Linear(length - 999, 256, 1024, F32),
     "mm": lambda length: Product(length - 999, 256, 1024, out_gap=0),
     "quantize": lambda length: Quantize((length, 64), global_scale="per-token"),
+    **expert_cases.GROWING,
 }
 
 # The product may keep a few of its results' addresses and factors in memory, outside its loop.

@@ -5,6 +5,7 @@ from ._ops import ops
 from ._runtime import explain, warm_up
 from .layouts import SfLayout
 from .modules import NVFP4Linear
+from .moe.api import experts_fp4
 from .packed import PackedWeight, gemm, pack, swizzled_sf_shape
 from .product.api import linear_fp4, mm_fp4
 from .quantization.api import (
@@ -30,6 +31,7 @@ __all__ = [
     "_register_ops_once",
     "block_scale_interleave",
     "e2m1_and_ufp8sf_scale_to_float",
+    "experts_fp4",
     "explain",
     "fp4_quantize",
     "gemm",

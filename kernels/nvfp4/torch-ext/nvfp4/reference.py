@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import gelu, pad, silu
 
 _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _TILED, _SMALL_TILES, _LINEAR = 0, 1, 2
@@ -212,3 +212,41 @@ def linear_fp4(
         rounded = _values(*_quantize(rows, global_scale, _LINEAR), _LINEAR).view(x.shape)
         x = rounded + (x - x.detach()) * global_scale.flatten()
     return _product(x, _values(codes, scales, _TILED), alpha, bias, precision)
+
+
+def _activation(x: Tensor, name: str) -> Tensor:
+    return x.relu().square() if name == "relu2" else silu(x) if name == "silu" else gelu(x, approximate="tanh")
+
+
+def experts_fp4(
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    up_codes: Tensor,
+    up_scales: Tensor,
+    up_alpha: Tensor,
+    down_codes: Tensor,
+    down_scales: Tensor,
+    down_alpha: Tensor,
+    activation: str = "silu",
+    limit: float | None = None,
+    first_expert: int = 0,
+    total_experts: int | None = None,
+    *,
+    precision: torch.dtype | None = None,
+) -> Tensor:
+    """The inner activation, each route's result and the sum are rounded to `precision`."""
+    precision = precision or x.dtype
+    summed, alphas = torch.promote_types(precision, torch.float32), up_alpha.shape[1]
+    out, bound = x.new_zeros(x.shape, dtype=summed), torch.inf if limit is None else limit
+    for expert in range(len(up_codes)):
+        token, choice = (topk_ids == first_expert + expert).nonzero().unbind(1)
+        if len(token):
+            first = _values(up_codes[expert], up_scales[expert], _TILED)
+            second = _values(down_codes[expert], down_scales[expert], _TILED)
+            both = _product(x[token], first, up_alpha[expert].repeat(len(first) // alphas), None, summed)
+            gate, up = both[:, ::2].clamp(max=bound), both[:, alphas - 1 :: alphas].clamp(-bound, bound)
+            inner = _activation(up, activation) if alphas == 1 else _activation(gate, activation) * up
+            results = _product(inner.to(precision), second, down_alpha[expert], None, precision)
+            out.index_add_(0, token, results.to(summed) * topk_weights[token, choice, None].to(summed))
+    return out.to(precision)

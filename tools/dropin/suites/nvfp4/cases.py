@@ -15,7 +15,7 @@ from .inputs import random_codes, random_scales, tile_scales, values_to_quantize
 MOST_SCRATCH_BYTES = 1 << 30
 
 
-def _tolerance(dtype: torch.dtype, roundings: int = 1) -> Tolerance:
+def product_tolerance(dtype: torch.dtype, roundings: int = 1) -> Tolerance:
     """Upstream only asks for a cosine of 0.97 with the unquantised product. This one is what rounding can cost."""
     if dtype == torch.float32:
         roundings *= 16  # those of the sums are then as large as the result's
@@ -34,7 +34,7 @@ class _Weights:
 
     def _problem(self, function: str, arguments: dict[str, Any]) -> Problem:
         fast = self.depth > 0 and self.gap % 16 == 0
-        outputs: dict[str, Tolerance | None] = {"out": _tolerance(self.dtype)}
+        outputs: dict[str, Tolerance | None] = {"out": product_tolerance(self.dtype)}
         on_ampere = [{"ampere" if fast else "portable"}]
         if (
             fast and self.rows * (3 if self.dtype == torch.float32 else 1) > 256
@@ -130,7 +130,10 @@ class Linear(_Weights):
         if not self.differentiated:
             return replace(problem, row_arguments=["x"])
         arguments[OUTPUT_GRADIENT] = torch.randn(*leading, self.columns, dtype=self.dtype)
-        problem.outputs |= {"dx": _tolerance(self.dtype, roundings=2), "dbias": _tolerance(self.bias or self.dtype)}
+        problem.outputs |= {
+            "dx": product_tolerance(self.dtype, roundings=2),
+            "dbias": product_tolerance(self.bias or self.dtype),
+        }
         return replace(problem, differentiated=["x", "bias"])
 
 

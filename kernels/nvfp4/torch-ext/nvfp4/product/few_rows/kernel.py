@@ -53,7 +53,7 @@ def _along(SIZE: constexpr, AXIS: constexpr, RUN: constexpr) -> tensor:
 
 
 @gluon.jit
-def _column(row: tensor) -> tensor:
+def column_of(row: tensor) -> tensor:
     """A program's weight rows are 32 apart in runs of 8, as a tile of scales keeps them together."""
     return gl.program_id(0) // 4 * 128 + gl.program_id(0) % 4 * 8 + row // 8 * 32 + row % 8
 
@@ -81,7 +81,8 @@ def _codes(source: Source, row: tensor, first: tensor, blocks: tensor, LOADS: co
 @gluon.jit
 def _load_weights(weights: Source, columns: tensor, first: tensor, blocks: tensor, LOADS: constexpr) -> gl.tuple:
     """They are read once, and so should be the first to leave L2. A thread's 16 bytes of scales serve its four rows."""
-    pointers, is_real = _codes(weights, gl.minimum(_column(_along(COLUMNS, 1, 4)), columns - 1), first, blocks, LOADS)
+    row = gl.minimum(column_of(_along(COLUMNS, 1, 4)), columns - 1)
+    pointers, is_real = _codes(weights, row, first, blocks, LOADS)
     codes = gl.load(pointers, is_real, eviction_policy="evict_first")
     block = _block(first, LOADS, 4)
     tile = (gl.program_id(0) // 4).to(gl.int64) * ((blocks + 3) // 4) + (block >> 2)
@@ -138,28 +139,34 @@ def _multiply(lefts: gl.tuple, rights: gl.tuple, sums: tensor) -> tensor:
     return sums
 
 
-@gluon.jit(do_not_specialize=["blocks"])
-def multiply_few_rows(x: Source, weights: Source, output: Output, blocks: tensor, LOADS: constexpr) -> None:
+@gluon.jit
+def sums_of_rows(x: Source, weights: Source, rows: tensor, columns: tensor, blocks: tensor, LOADS: constexpr) -> tensor:
+    """[warp, column, row], too small by MISSING_FACTOR for each side that is decoded."""
     WARPS: constexpr = gl.num_warps()
     RUNS: constexpr = LOADS.runs
     DTYPE: constexpr = x.data.data.dtype.element_ty if x.scales is None else gl.float16
-    FACTOR: constexpr = MISSING_FACTOR if x.scales is None else MISSING_FACTOR * MISSING_FACTOR
     PRODUCT: constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
-    # Through shared memory, to where each thread adds the warps' sums for its own results.
-    SUMMED: constexpr = gl.BlockedLayout([WARPS, 1, 1], [1, 32, 1], [1, 1, WARPS], [1, 2, 0])
-    column = _column(gl.arange(0, COLUMNS, gl.SliceLayout(1, gl.SliceLayout(0, SUMMED))))[:, None]
-    factor, bias = load_terms(output.target, column, output.columns, FACTOR)
-
     sums = gl.full([WARPS, COLUMNS, LOADS.rows], 0, gl.float32, PRODUCT)
     for turn in range(0, blocks, WARPS * 4 * _RUN * RUNS):
         lefts, rights = (), ()
         for run in gl.static_range(RUNS):
-            lefts += (_load_weights(weights, output.columns, turn + 4 * _RUN * run, blocks, LOADS),)
-            rights += (_load_activations(x, output.rows, turn + 4 * _RUN * run, blocks, LOADS),)
+            lefts += (_load_weights(weights, columns, turn + 4 * _RUN * run, blocks, LOADS),)
+            rights += (_load_activations(x, rows, turn + 4 * _RUN * run, blocks, LOADS),)
         for run in gl.static_range(RUNS):
             left = _values(lefts[run], turn + 4 * _RUN * run, blocks, LOADS, DTYPE)
             sums = _multiply(left, _values(rights[run], turn + 4 * _RUN * run, blocks, LOADS, DTYPE), sums)
+    return sums
 
+
+@gluon.jit(do_not_specialize=["blocks"])
+def multiply_few_rows(x: Source, weights: Source, output: Output, blocks: tensor, LOADS: constexpr) -> None:
+    WARPS: constexpr = gl.num_warps()
+    FACTOR: constexpr = MISSING_FACTOR if x.scales is None else MISSING_FACTOR * MISSING_FACTOR
+    # Through shared memory, to where each thread adds the warps' sums for its own results.
+    SUMMED: constexpr = gl.BlockedLayout([WARPS, 1, 1], [1, 32, 1], [1, 1, WARPS], [1, 2, 0])
+    column = column_of(gl.arange(0, COLUMNS, gl.SliceLayout(1, gl.SliceLayout(0, SUMMED))))[:, None]
+    factor, bias = load_terms(output.target, column, output.columns, FACTOR)
+    sums = sums_of_rows(x, weights, output.rows, output.columns, blocks, LOADS)
     totals, out = gl.sum(gl.convert_layout(sums, SUMMED), 0), output.target.out
     row = gl.program_id(1) * LOADS.rows + gl.arange(0, LOADS.rows, gl.SliceLayout(0, totals.type.layout))[None, :]
     pointers = out.data + row.to(gl.int64) * out.strides[0] + column

@@ -16,7 +16,7 @@ from .descriptors import prefetch_descriptors
 from .epilogue import finish_storing, new_staging, store, store_transposed, terms_of
 from .fragments import LINES, Span, open_span, take_step
 from .jobs import Job, Work, job_of
-from .loaders import load_activations, load_weights
+from .loaders import KERNEL, load_activations, load_weights
 from .odd_rows import OddRows, copy_odd_rows
 from .products import await_earlier_steps, await_sums, new_sums, start_step
 from .protocol import (
@@ -33,6 +33,8 @@ from .protocol import (
     warp_number,
 )
 from .splits import store_partial
+
+MOST_ROWS_READING_AHEAD = 256
 
 
 @gluon.jit
@@ -60,15 +62,17 @@ def _take(stages: Stages, item: Item, span: Span, STEP_OF_SPAN: constexpr, FORM:
 
 
 @gluon.jit
-def _sums_of_job(
-    stages: Stages, job: Job, weight_item: Item, x_item: Item, TILE: constexpr, FORM: constexpr
+def sums_of_job(
+    stages: Stages, job: Job, items: tuple[Item, Item], ROWS: constexpr, TILE: constexpr, FORM: constexpr
 ) -> tuple[gl.tuple, Item, Item]:
+    """Of the tile's first ROWS. `items` are the next of the weights and of the activations."""
+    weight_item, x_item = items
     PARTS: constexpr = LINES // TILE.columns
     PANEL: constexpr = 2 * TILE.rows * STEP // 16  # as products count addresses
     panels = address_in(stages, stages.x) >> 4 & 0x3FFF
     if PARTS > 1:
         panels += (warp_number() >> 2) * (TILE.steps * PANEL)
-    sums = new_sums(TILE.rows)
+    sums = new_sums(ROWS)
     receive(stages, WEIGHTS, weight_item)
     weights, span = _take(stages, weight_item, _open(stages, weight_item, job, job.first, FORM), 0, FORM)
     for first in range(job.first, job.last, TILE.depth):
@@ -114,7 +118,7 @@ def _multiply(
     for number in range(gl.program_id(0), work.jobs, gl.num_programs(0)):
         job = job_of(work, number, TILE)
         terms = terms_of(job, output, TILE)
-        sums, weight_item, x_item = _sums_of_job(stages, job, weight_item, x_item, TILE, FORM)
+        sums, weight_item, x_item = sums_of_job(stages, job, (weight_item, x_item), TILE.rows, TILE, FORM)
         if TILE.columns == LINES and job.partial >= 0:
             store_partial(sums, job, partials, output.rows)
         elif transposed is None:
@@ -139,7 +143,7 @@ def multiply_tiles(
     FORM: constexpr,
 ) -> None:
     """Given `transposed`, TMA stores the result's transpose there instead."""
-    prefetch_descriptors(transposed)
+    prefetch_descriptors(transposed, KERNEL)
     stages = new_stages(x, scales, new_staging(output, transposed, TILE), TILE, FORM.is_parted)
     if odd_rows is None:
         gl.warp_specialize(

@@ -26,6 +26,8 @@ from .protocol import (
     hold_back,
 )
 
+KERNEL = constexpr("multiply_tiles")
+
 
 @gluon.jit
 def load_weights(work: Work, scales: tensor_descriptor, stages: Stages, TILE: constexpr, FORM: constexpr) -> None:
@@ -38,7 +40,7 @@ def load_weights(work: Work, scales: tensor_descriptor, stages: Stages, TILE: co
             for part in gl.static_range(LINES // TILE.columns):
                 place, word = address_of_line(stages, item, part * TILE.columns // GAP), (first + part * SPAN) // 8
                 barrier = filled_address(stages, WEIGHTS, item)
-                start_loading_codes(place, job.column // GAP, word, barrier, work.row_tiles == 1)
+                start_loading_codes(place, job.column // GAP, word, barrier, work.row_tiles == 1, KERNEL)
             start_bulk_load(scales, [job.column // 128, first // STEP, 0], filled, stages.scales.index(item.stage))
             if not FORM.is_arranged:
                 hold_back(stages, WEIGHTS, item, (number == gl.program_id(0)) & (first == job.first))
@@ -69,7 +71,8 @@ def load_activations(work: Work, x: tensor_descriptor, stages: Stages, TILE: con
                     place = address_in(stages, stages.x) + (item.stage * PANELS + panel) * (ROWS * ROW_BYTES)
                     for start in gl.static_range(0, ROWS, BOX):
                         row = gl.minimum(start, rows - BOX)
-                        start_loading_activations(place + row * ROW_BYTES, job.row + row, column, barrier, start < rows)
+                        target = place + row * ROW_BYTES
+                        start_loading_activations(target, job.row + row, column, barrier, start < rows, KERNEL)
                 if not FORM.is_arranged:
                     is_first = (number == gl.program_id(0)) & (first == job.first)
                     hold_back(stages, ACTIVATIONS, item, is_first & (within == (STEP if TILE.steps == 1 else 0)))

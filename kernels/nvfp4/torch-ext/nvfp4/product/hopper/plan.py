@@ -26,13 +26,11 @@ from . import activations
 from .choice import USUAL_TILE, Layer, Tiles, choose, pays_to_exchange
 from .fragments import LINES, Form
 from .jobs import Tile, Work
-from .kernel import multiply_tiles
+from .kernel import MOST_ROWS_READING_AHEAD, multiply_tiles
 from .odd_rows import OddRows
 from .products import BAND_ROWS
 from .protocol import MULTIPLYING_WARPS
 from .splits import add_partials
-
-_MOST_ROWS_READING_AHEAD = 256
 
 
 def declines(call: Product, device: Device) -> str | None:
@@ -106,7 +104,7 @@ def _work(call: Product, choice: Tiles) -> Work:
     return Work(row_tiles, column_tiles, depth, choice.whole_tiles, splits, depth_of_a_split, jobs)
 
 
-def _swizzled(matrix: Operand, block_shape: list[int]) -> Descriptor:
+def swizzled(matrix: Operand, block_shape: list[int]) -> Descriptor:
     return Descriptor(matrix, block_shape, gl.NVMMASharedLayout(128, 8 * matrix.element_size(), 2))
 
 
@@ -119,9 +117,14 @@ def _parted(codes: Operand) -> tuple[Operand, OddRows | None]:
     return even.view(torch.int32), OddRows(unaligned(codes[1:].view(torch.int64)), stride // 4, rows // 2)
 
 
-def _scale_tiles(weights: Matrix, tile: Tile) -> Descriptor:
+def options_for(programs: int, overlaps: bool) -> Options:
+    """Three warpgroups share a program's registers, and the one that loads gives up most of its part."""
+    return Options(MULTIPLYING_WARPS.value, registers=512 // programs // 3 // 8 * 8, overlaps=overlaps)
+
+
+def scale_tiles(weights: Matrix, down: int, tile: Tile) -> Descriptor:
     across = cdiv(weights.depth, STEP.value)
-    tiles = weights.scales.as_strided((cdiv(weights.rows, TILE_ROWS), across, 512), (across * 512, 512, 1))
+    tiles = weights.scales.as_strided((down, across, 512), (across * 512, 512, 1))
     return Descriptor(tiles.view(torch.int32), [1, tile.depth // STEP.value, 128], gl.NVMMASharedLayout(0, 32, 3))
 
 
@@ -132,17 +135,16 @@ def _launch_tiles(plan: Plan, call: Product, choice: Tiles, is_transposed: bool 
     partials = call.weights.scales.view(torch.float32)
     if work.splits > 1:
         partials = call.scratch.take("partials", (work.jobs - work.whole_tiles, tile.rows * LINES.value), torch.float32)
-    reads_ahead = tile.rows <= _MOST_ROWS_READING_AHEAD and choice.programs == 1
+    reads_ahead = tile.rows <= MOST_ROWS_READING_AHEAD and choice.programs == 1
     by_tma, odd_rows = _parted(call.weights.data)
     plan.launch(
         multiply_tiles,
         (min(work.jobs, plan.device.multiprocessors * choice.programs),),
-        # Three warpgroups share a program's registers, and the one that loads gives up most of its part.
-        Options(MULTIPLYING_WARPS.value, registers=512 // choice.programs // 3 // 8 * 8, overlaps=choice.is_arranged),
-        codes=_swizzled(by_tma, [tile.columns if odd_rows is None else tile.columns // 2, SPAN.value // 8]),
-        scales=_scale_tiles(call.weights, tile),
-        x=_swizzled(x, [_box_rows(tile), STEP.value]),
-        transposed=_swizzled(out.mT, [tile.columns, 128 // out.element_size()]) if is_transposed else None,
+        options_for(choice.programs, overlaps=choice.is_arranged),
+        codes=swizzled(by_tma, [tile.columns if odd_rows is None else tile.columns // 2, SPAN.value // 8]),
+        scales=scale_tiles(call.weights, cdiv(call.weights.rows, TILE_ROWS), tile),
+        x=swizzled(x, [_box_rows(tile), STEP.value]),
+        transposed=swizzled(out.mT, [tile.columns, 128 // out.element_size()]) if is_transposed else None,
         odd_rows=odd_rows,
         output=Output.of(call.results),
         partials=partials,

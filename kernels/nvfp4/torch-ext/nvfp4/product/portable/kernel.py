@@ -10,6 +10,18 @@ from ..results import Target, finish
 from ..schedule import steps_of_split, tile_in_bands
 
 
+@triton.jit
+def sums_of_tile(x: tl.tuple, weights: tl.tuple, depth: tl.tensor, steps: tl.tuple, DEPTH: tl.constexpr) -> tl.tensor:
+    """Each side is a source, the rows to read, and how many it has. `steps` has the first, and the end."""
+    # Transposed, since on Hopper only the left side of a product can stay in the registers that decode it.
+    sums = tl.zeros([weights[1].shape[0], x[1].shape[0]], tl.float32)
+    for step in range(steps[0], steps[1]):
+        left = load_values(weights[0], weights[1], weights[2], step * DEPTH, depth, DEPTH, LAYOUT_128X4)
+        right = load_values(x[0], x[1], x[2], step * DEPTH, depth, DEPTH, LAYOUT_128X4)
+        sums = tl.dot(left.to(right.dtype), right.T, sums)
+    return sums
+
+
 @triton.jit(do_not_specialize=["rows"])
 def multiply_tile(
     x: Source,
@@ -25,13 +37,8 @@ def multiply_tile(
     row_tile, column_tile = tile_in_bands(tl.program_id(0), tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS))
     row = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = column_tile.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-    first_step, last_step = steps_of_split(tl.program_id(1), tl.num_programs(1), tl.cdiv(depth, DEPTH))
-    # Transposed, since on Hopper only the left side of a product can stay in the registers that decode it.
-    sums = tl.zeros([COLUMNS, ROWS], tl.float32)
-    for step in range(first_step, last_step):
-        left = load_values(weights, column, columns, step * DEPTH, depth, DEPTH, LAYOUT_128X4)
-        right = load_values(x, row, rows, step * DEPTH, depth, DEPTH, LAYOUT_128X4)
-        sums = tl.dot(left.to(right.dtype), right.T, sums)
+    steps = steps_of_split(tl.program_id(1), tl.num_programs(1), tl.cdiv(depth, DEPTH))
+    sums = sums_of_tile((x, row, rows), (weights, column, columns), depth, steps, DEPTH)
     values = finish(sums, target, column[:, None], columns)
     starts = address(target.out, (tl.program_id(1) * rows + row,))
     tl.store(starts[None, :] + column[:, None], values, (row < rows)[None, :] & (column < columns)[:, None])

@@ -1,0 +1,1 @@
+"""Mixtures of experts: sorting the routes, the grouped products, and the weighted sum."""

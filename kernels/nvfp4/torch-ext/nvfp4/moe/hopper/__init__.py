@@ -1,0 +1,1 @@
+"""The grouped product on Hopper."""

@@ -1,0 +1,1 @@
+"""The grouped product in Triton, for every GPU and the interpreter."""
