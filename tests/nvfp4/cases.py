@@ -204,6 +204,8 @@ SPILL_BUDGETS = {
     "arrange_span": (0, 0),
     "add_partials": (0, 0),
     "multiply_tiles": (10, 17),
+    "gather_tokens": (0, 0),
+    "multiply_groups": (0, 0),
 }
 
 STACK_BUDGETS = {"multiply_few_rows": (16, 0), "multiply_warp_tile": (32, 0)}
@@ -229,7 +231,7 @@ def compiled_calls(kernel, path):
         # The choice of 4 is plain arithmetic, so one target of each vendor stands for the rest.
         if kernel._runtime.device.describe_device(None).arch in ("sm_90", "gfx942"):
             cases += [Quantize((8, 64), global_scale="per-token", measure="MSE", out_scale=True)]
-    return [case.build(kernel) for case in cases]
+    return [case.build(kernel) for case in cases + expert_cases.COMPILED.get(path, [])]
 
 
 def _check_addresses(ptx):
@@ -248,13 +250,13 @@ def _check_order_of_buffers(binary):
 
 
 def check_binary(binary):
-    if binary.name == "multiply_tiles":
+    if binary.name in ("multiply_tiles", "multiply_groups"):
         sass = sass_of(binary)
         # When ptxas gives up on overlapping products, it waits for each one, and says so only in its log.
         assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in sass
         _check_addresses(binary.asm["ptx"])
         _check_order_of_buffers(binary)
-    if binary.name == "multiply_warp_tile":
+    if binary.name in ("multiply_warp_tile", "multiply_warp_group"):
         # What ptxas makes of a copy with a hint and a uniform part in its address. It is an illegal instruction.
         assert "desc[UR1]" not in sass_of(binary)
         _check_order_of_buffers(binary)

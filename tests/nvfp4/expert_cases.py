@@ -38,3 +38,9 @@ TRACED = ["experts"]
 PROBED = {"probe-experts": Experts(3, 2, 2, 64, 32)}
 BATCHED = {"experts": lambda batch: Experts(batch, 32, 2, 64, 32)}
 GROWING = {"experts": lambda length: Experts(length, 8, 2, 64, 32)}
+
+COMPILED = {
+    "hopper": [Experts(tokens, 4, 2, 512, 288) for tokens in (1, 8, 200)],
+    "ampere": [Experts(1, 4, 2, 512, 288), Experts(200, 4, 2, 512, 288)],
+    "portable": [Experts(100, 4, 2, 512, 288, limit=7.0)],
+}

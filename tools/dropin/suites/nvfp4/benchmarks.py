@@ -10,6 +10,7 @@ from torch import Tensor
 from ...problem import Problem
 from ...workload import Call, Peer, Workload
 from .cases import Linear, Product, Quantize
+from .expert_benchmarks import MIXTURES, mixture
 
 _BYTES_PER_VALUE = 9 / 16
 
@@ -63,5 +64,8 @@ def cases() -> dict[str, Callable[[ModuleType], Workload]]:
     others = [(1, 4096, 4096), (16, 5120, 13824), (64, 28672, 8192), (1024, 5376, 14336), (32760, 1536, 1536)]
     products: dict[str, Product | Linear] = {f"m{m}-n{n}-k{k}": Product(m, n, k) for m, n, k in shapes + others}
     products |= {f"linear-m{m}-n{n}-k{k}": Linear(m, n, k, bias=None) for m, n, k in shapes}
-    workloads = {name: partial(product, case=case) for name, case in products.items()}
+    workloads: dict[str, Callable[[ModuleType], Workload]] = {
+        name: partial(product, case=case) for name, case in products.items()
+    }
+    workloads |= {name: partial(mixture, case=case) for name, case in MIXTURES.items()}
     return {**workloads, "quantize-m35328-k5120": partial(quantize, rows=35328, depth=5120)}

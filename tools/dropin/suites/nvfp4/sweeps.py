@@ -8,6 +8,9 @@ import torch
 from ...workload import Curve, Workload
 from .benchmarks import product, quantize
 from .cases import Linear, Product
+from .expert_benchmarks import QWEN, mixture
+
+_ROUTINGS = ("uniform", "skewed", "one")
 
 
 def _linear(
@@ -39,6 +42,9 @@ def cases() -> dict[str, Curve]:
         "linear-alignment": Curve.of(_linear, grows=False, gap=(0, 16)),
         "mm-rows": Curve.of(_mm, rows=(1, 9, 17, 65, 257, 512, 2100)),
         "mm-depth": Curve.of(_mm, depth=(464, 3696, 3712, 8192)),
+        "moe-tokens": Curve.of(partial(mixture, case=QWEN), tokens=(2, 4, 5, 48, 129, 353, 600, 897, 1500, 8192)),
+        "moe-routing": Curve.of(partial(mixture, case=QWEN, tokens=256), grows=False, routing=_ROUTINGS),
+        "moe-prefill-routing": Curve.of(partial(mixture, case=QWEN, tokens=4096), grows=False, routing=_ROUTINGS),
         "quantize-rows": Curve.of(partial(quantize, depth=4096), rows=(1, 129, 1000, 8192)),
         "quantize-depth": Curve.of(partial(quantize, rows=4096), depth=(464, 3696, 4096)),
     }

@@ -18,10 +18,10 @@ def load_alpha(weights: Weights, expert: tl.tensor, column: tl.tensor, ENDING: t
 
 
 @triton.jit
-def _activation(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    if NAME == "relu2":
+def _activation(x: tl.tensor, ENDING: tl.constexpr) -> tl.tensor:
+    if ENDING.activation == "relu2":
         return tl.where(x < 0, 0.0, x * x)
-    elif NAME == "silu":
+    elif ENDING.activation == "silu":
         return x / (1 + tl.exp(-x))
     else:
         return x / (1 + tl.exp(-(x + 0.044715 * x * x * x) * _TWICE_GELU))
@@ -35,9 +35,9 @@ def activate(gate: tl.tensor, up: tl.tensor, limit: tl.tensor, ENDING: tl.conste
         if gate is not None:
             gate = tl.where(gate > limit, limit, gate)
     if gate is not None:
-        return _activation(gate, ENDING.activation) * up
+        return _activation(gate, ENDING) * up
     elif ENDING.activation is not None:
-        return _activation(up, ENDING.activation)
+        return _activation(up, ENDING)
     else:
         return up
 

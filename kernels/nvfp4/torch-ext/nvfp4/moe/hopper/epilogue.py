@@ -26,7 +26,7 @@ def finished(sums: gl.tuple, factor: tensor, limit: tensor, ENDING: constexpr) -
     """A gate's line and its up's are in neighbouring quads. They swap, so that each has both for one of two rows."""
     SWAP: constexpr = "shfl.sync.bfly.b32 $0, $1, 4, 31, -1;"
     values, is_odd = (), lines() % 2 == 1
-    for i in gl.static_range(0, len(sums), ENDING.alphas):
+    for i in gl.static_range(0, len(sums), constexpr(ENDING.alphas)):
         if ENDING.alphas == 1:
             values += (activate(None, sums[i] * factor, limit, ENDING),)
         else:

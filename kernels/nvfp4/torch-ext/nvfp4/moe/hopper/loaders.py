@@ -63,7 +63,7 @@ def load_activations(
             barrier = claim_activations(stages, item, (group.rows + BOX - 1 & -BOX) * (TILE.steps * ROW_BYTES))
             for row in range(0, group.rows, BOX):
                 place = address_in(stages, stages.x) + item.stage * (TILE.steps * PANEL_BYTES) + row * ROW_BYTES
-                for panel in gl.static_range(TILE.steps):
+                for panel in gl.static_range(constexpr(TILE.steps)):
                     target, column = place + panel * PANEL_BYTES, first + panel * STEP
                     start_loading_activations(target, group.row + row, column, barrier, gl.to_tensor(1), KERNEL)
             item = following(ACTIVATIONS, item, TILE)

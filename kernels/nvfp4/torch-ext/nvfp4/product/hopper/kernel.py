@@ -63,7 +63,7 @@ def _take(stages: Stages, item: Item, span: Span, STEP_OF_SPAN: constexpr, FORM:
 
 @gluon.jit
 def sums_of_job(
-    stages: Stages, job: Job, items: tuple[Item, Item], ROWS: constexpr, TILE: constexpr, FORM: constexpr
+    stages: Stages, job: Job, items: gl.tuple, ROWS: constexpr, TILE: constexpr, FORM: constexpr
 ) -> tuple[gl.tuple, Item, Item]:
     """Of the tile's first ROWS. `items` are the next of the weights and of the activations."""
     weight_item, x_item = items
