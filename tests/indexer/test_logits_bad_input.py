@@ -30,6 +30,7 @@ BAD = [
     (FLAT, "max_seqlen_k", lambda _: 2.0, TypeError, "max_seqlen_k.*got 2.0"),
     (FLAT, "clean_logits", lambda _: torch.ones(2), TypeError, r"clean_logits.*shape \[2\]"),
     (LATER_FLAT, "max_seqlen_k", lambda _: 0, ValueError, "max_seqlen_k.*got 0"),
+    (LATER_FLAT, "max_seqlen_k", lambda _: True, TypeError, "max_seqlen_k.*got True"),
     (LATER_FLAT, "q", lambda q: q[0], TypeError, "q must be a pair.*got Tensor"),
     (LATER_FLAT, "q", lambda q: (q[0], q[0]), NotImplementedError, "FP4.*got Tensor"),
     (LATER_PAGED, "q", lambda q: (q[0], q[0]), NotImplementedError, "FP4.*got Tensor"),

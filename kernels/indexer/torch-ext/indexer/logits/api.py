@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._runtime import INTERPRETED, check_integer
 from .._runtime import device as devices
+from ..integers import as_int
 from .checks import check_lengths, fp8_queries, keys_and_scales
 from .op import FLAT, PAGED, Flat, Paged
 
@@ -34,8 +35,8 @@ def fp8_mqa_logits(
     Returns:
         float32 [M, N or max_seqlen_k], its rows a multiple of 1024 bytes apart.
     """
-    keys, scales = keys_and_scales(kv)
-    return FLAT(Flat(q, keys, scales, weights, cu_seq_len_k_start, cu_seq_len_k_end, clean_logits, max_seqlen_k))
+    (keys, scales), columns = keys_and_scales(kv), as_int(max_seqlen_k)
+    return FLAT(Flat(q, keys, scales, weights, cu_seq_len_k_start, cu_seq_len_k_end, clean_logits, columns))
 
 
 def fp8_fp4_mqa_logits(
@@ -47,9 +48,11 @@ def fp8_fp4_mqa_logits(
     max_seqlen_k: int,
 ) -> Tensor:
     """`fp8_mqa_logits` with `q` as `(q, None)`. Columns always shift, and nothing is cleaned."""
+    if isinstance(max_seqlen_k, bool):  # an earlier release had `clean_logits` in this place
+        raise TypeError(f"max_seqlen_k must be an integer, got {max_seqlen_k}")
     check_integer("max_seqlen_k", max_seqlen_k, least=1)
-    keys, scales = keys_and_scales(kv)
-    return FLAT(Flat(fp8_queries(q), keys, scales, weights, cu_seq_len_k_start, cu_seq_len_k_end, False, max_seqlen_k))
+    (keys, scales), columns = keys_and_scales(kv), as_int(max_seqlen_k)
+    return FLAT(Flat(fp8_queries(q), keys, scales, weights, cu_seq_len_k_start, cu_seq_len_k_end, False, columns))
 
 
 def fp8_paged_mqa_logits(
@@ -79,9 +82,8 @@ def fp8_paged_mqa_logits(
     Returns:
         float32 [B * n, max_context_len], its rows a multiple of 1024 bytes apart.
     """
-    return PAGED(
-        Paged(q, kv_cache, weights, context_lens, block_table, max_context_len, clean_logits, schedule_meta, indices)
-    )
+    options = as_int(max_context_len), clean_logits, schedule_meta, indices
+    return PAGED(Paged(q, kv_cache, weights, context_lens, block_table, *options))
 
 
 def fp8_fp4_paged_mqa_logits(
@@ -95,8 +97,8 @@ def fp8_fp4_paged_mqa_logits(
     indices: Tensor | None = None,
 ) -> Tensor:
     """`fp8_paged_mqa_logits` with `q` as `(q, None)`. Nothing is cleaned."""
-    q = fp8_queries(q)  # type: ignore[assignment]
-    return PAGED(Paged(q, kv_cache, weights, context_lens, block_table, max_context_len, False, schedule_meta, indices))
+    options = as_int(max_context_len), False, schedule_meta, indices
+    return PAGED(Paged(fp8_queries(q), kv_cache, weights, context_lens, block_table, *options))
 
 
 def get_paged_mqa_logits_metadata(

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ..integers import as_int
 from ..logits.checks import keys_and_scales
 from .calls import Flat, Paged
 from .op import FLAT, PAGED
@@ -40,7 +41,8 @@ def select_keys(
         int32 [M, 1, k].
     """
     keys, scales = (kv, None) if isinstance(kv, Tensor) else keys_and_scales(kv)
-    return FLAT(Flat(q, keys, scales, weights, cu_seq_len_k_start, cu_seq_len_k_end, k, max_seqlen_k, offsets))
+    options = as_int(k), as_int(max_seqlen_k), offsets
+    return FLAT(Flat(q, keys, scales, weights, cu_seq_len_k_start, cu_seq_len_k_end, *options))
 
 
 def select_paged_keys(
@@ -74,5 +76,5 @@ def select_paged_keys(
     Returns:
         int32 [B, n, k]: for position t, `slot_table[b, t // slot_page_size] * slot_page_size + t % slot_page_size`.
     """
-    options = max_context_len, first_keys, slot_table, slot_page_size, as_positions
-    return PAGED(Paged(q, kv_cache, weights, context_lens, block_table, k, *options))
+    options = as_int(k), as_int(max_context_len), first_keys, slot_table, as_int(slot_page_size), as_positions
+    return PAGED(Paged(q, kv_cache, weights, context_lens, block_table, *options))

@@ -7,6 +7,7 @@ lowest, and equal scores prefer low positions. Starts and lengths are clipped to
 
 from torch import Tensor
 
+from ..integers import as_int
 from .calls import Decode, Grouped, Paged, Plain, Prefill, Ragged, Shifted
 from .op import DECODE, GROUPED, PAGED, PLAIN, PREFILL, RAGGED, SHIFTED
 
@@ -37,10 +38,8 @@ def top_k_page_table_transform(
         page_table_row_starts: each row's s. It defaults to `row_starts`, but only for a page size of 1.
         out_raw_indices: receives the positions.
     """
-    starts = row_starts, page_table_row_starts
-    return PAGED(
-        Paged(input, src_page_table, lengths, k, row_to_batch, tie_break, *starts, page_size, out, out_raw_indices)
-    )
+    options = row_to_batch, tie_break, row_starts, page_table_row_starts, as_int(page_size), out, out_raw_indices
+    return PAGED(Paged(input, src_page_table, lengths, as_int(k), *options))
 
 
 def top_k_ragged_transform(
@@ -56,12 +55,12 @@ def top_k_ragged_transform(
     out: Tensor | None = None,
 ) -> Tensor:
     """Each chosen position plus its row's offset, if any. The other arguments are `top_k_page_table_transform`'s."""
-    return RAGGED(Ragged(input, offsets, lengths, k, tie_break, row_starts, out))
+    return RAGGED(Ragged(input, offsets, lengths, as_int(k), tie_break, row_starts, out))
 
 
 def fast_topk_v2(score: Tensor, lengths: Tensor, topk: int, row_starts: Tensor | None = None) -> Tensor:
     """The chosen positions."""
-    return PLAIN(Plain(score, lengths, topk, row_starts))
+    return PLAIN(Plain(score, lengths, as_int(topk), row_starts))
 
 
 def fast_topk_transform_fused(
@@ -73,14 +72,14 @@ def fast_topk_transform_fused(
     row_starts: Tensor | None = None,
 ) -> Tensor:
     """`page_table_size_1[b, p]`, where request b has the rows from `cu_seqlens_q[b]` to `cu_seqlens_q[b + 1]`."""
-    return GROUPED(Grouped(score, lengths, page_table_size_1, cu_seqlens_q, topk, row_starts))
+    return GROUPED(Grouped(score, lengths, page_table_size_1, cu_seqlens_q, as_int(topk), row_starts))
 
 
 def fast_topk_transform_ragged_fused(
     score: Tensor, lengths: Tensor, topk_indices_offset: Tensor, topk: int, row_starts: Tensor | None = None
 ) -> Tensor:
     """Each chosen position plus its row's offset."""
-    return SHIFTED(Shifted(score, lengths, topk_indices_offset, topk, row_starts))
+    return SHIFTED(Shifted(score, lengths, topk_indices_offset, as_int(topk), row_starts))
 
 
 def top_k_per_row_prefill(
@@ -97,7 +96,8 @@ def top_k_per_row_prefill(
 
     The strides must be those of `logits`.
     """
-    PREFILL(Prefill(logits, cu_seqlen_ks, cu_seqlen_ke, raw_topk_indices, num_rows, stride0, stride1, topk_tokens))
+    sizes = as_int(num_rows), stride0, stride1, as_int(topk_tokens)
+    PREFILL(Prefill(logits, cu_seqlen_ks, cu_seqlen_ke, raw_topk_indices, *sizes))
 
 
 def top_k_per_row_decode(
@@ -115,4 +115,5 @@ def top_k_per_row_decode(
     Args:
         seq_lens: [B, next_n], each row's length; or [B], that of a request's last row, each before it having one less.
     """
-    DECODE(Decode(logits, next_n, seq_lens, raw_topk_indices, num_rows, stride0, stride1, topk_tokens))
+    sizes = as_int(num_rows), stride0, stride1, as_int(topk_tokens)
+    DECODE(Decode(logits, as_int(next_n), seq_lens, raw_topk_indices, *sizes))
