@@ -6,6 +6,7 @@ from ._runtime import explain, warm_up
 from .layouts import SfLayout
 from .modules import NVFP4Linear
 from .moe.api import experts_fp4
+from .moe.module import NVFP4Experts
 from .packed import PackedWeight, gemm, pack, swizzled_sf_shape
 from .product.api import linear_fp4, mm_fp4
 from .quantization.api import (
@@ -20,6 +21,7 @@ from .row_split import _mm_fp4, _mm_fp4_chunked, _mm_fp4_row_chunks, _mm_fp4_row
 from .sharing import share_input
 
 __all__ = [
+    "NVFP4Experts",
     "NVFP4Linear",
     "NVFP44Over6Config",
     "PackedWeight",

@@ -17,8 +17,18 @@ from .quantization.global_scale import global_scale_of
 from .weight import DecodedWeight
 
 
-def _at_most_float32(tensor: Tensor) -> Tensor:
+def at_most_float32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype == torch.float64 else tensor
+
+
+def keeping_bits(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """For `Module._apply`. Integers hold bits, so they follow no cast, not even `type()`, which converts them too."""
+
+    def apply(tensor: Tensor) -> Tensor:
+        result = convert(tensor)
+        return result if tensor.is_floating_point() or result.dtype == tensor.dtype else tensor.to(result.device)
+
+    return apply
 
 
 class NVFP4Linear(nn.Module):
@@ -102,7 +112,7 @@ class NVFP4Linear(nn.Module):
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"linear must be an nn.Linear, got {type(linear).__name__}")
         check_depth("linear.weight", linear.in_features)
-        weight = _at_most_float32(linear.weight.detach()).contiguous()
+        weight = at_most_float32(linear.weight.detach()).contiguous()
         global_scale = global_scale_of("linear.weight", weight)
         product, input_scale = global_scale, None
         if input_global_scale is not None:
@@ -112,7 +122,7 @@ class NVFP4Linear(nn.Module):
         alpha = (1 / product).expand(linear.out_features).contiguous()
         bias = None
         if linear.bias is not None:
-            bias = _at_most_float32(linear.bias.detach()).clone().requires_grad_(linear.bias.requires_grad)
+            bias = at_most_float32(linear.bias.detach()).clone().requires_grad_(linear.bias.requires_grad)
         if not weight.is_meta:
             if bias is not None:
                 checkpoints.check_bias("linear.bias", bias)
@@ -189,16 +199,11 @@ class NVFP4Linear(nn.Module):
         super().register_parameter(name, param)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "NVFP4Linear":
-        """`weight` follows every cast, and the bits follow none, not even `type()`, which converts integers too."""
-
-        def keeping_bits(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            return result if tensor.is_floating_point() or result.dtype == tensor.dtype else tensor.to(result.device)
-
+        """`weight` follows every cast."""
         # On the CPU for a layer on the meta device, out of which nothing can be copied.
         device = "cpu" if self.codes.is_meta else self.codes.device
         dtype = fn(torch.empty(0, dtype=self._weight_dtype, device=device)).dtype
-        super()._apply(keeping_bits, recurse)
+        super()._apply(keeping_bits(fn), recurse)
         self._weight_dtype = dtype
         return self
 

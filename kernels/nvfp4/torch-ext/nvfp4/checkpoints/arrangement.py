@@ -59,6 +59,14 @@ def arrange(codes: Stored, scales: Stored, dialect: Dialect, declared: Declared)
     return chosen, False
 
 
+def looks_tiled(codes: Stored, scales: Stored) -> bool:
+    """Whether scales of the linear shape are tiled all the same."""
+    rows, width = scales.shape
+    if scale_shape(rows, width, TILED) != (rows, width):
+        return False
+    return _decides(*dependences(codes, [Scales(scales, layout, width).rows for layout in (TILED, LINEAR)]))
+
+
 def _readings(codes: Stored, scales: Stored, dialect: Dialect, layout: SfLayout | None) -> list[Scales]:
     """Those that the shape allows, linear first."""
     rows, blocks = codes.shape[0], 2 * codes.shape[1] // BLOCK

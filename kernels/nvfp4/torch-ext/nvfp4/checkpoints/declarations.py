@@ -82,7 +82,7 @@ def _from_marker(marker: Mapping[str, Any], origin: str) -> Declared:
     check_option(f"the format in {origin}", marker.get("format"), ("nvfp4",))
     check_block_size(f"the group_size in {origin}", marker.get("group_size", BLOCK))
     if strangers := {field: value for field, value in marker.items() if value and field not in _MARKER_FIELDS}:
-        raise ValueError(f"{origin} holds {strangers}, which NVFP4Linear cannot honour")
+        raise ValueError(f"{origin} holds {strangers}, which an NVFP4 layer cannot honour")
     shape = marker.get("orig_shape")
     if shape is not None and not isinstance(shape, list):
         raise ValueError(f"the orig_shape in {origin} must be a list, got {shape!r}")
@@ -137,5 +137,5 @@ def _refuse_transforms(settings: Mapping[str, Any], name: str) -> None:
             if is_online and matches(use.get("targets", [])) and not matches(use.get("ignore") or []):
                 raise ValueError(
                     f"the config's transform_config applies {group!r} to the {use['location']} of {name!r}, "
-                    "which NVFP4Linear cannot honour"
+                    "which an NVFP4 layer cannot honour"
                 )

@@ -80,7 +80,7 @@ def refuse_strangers(tensors: Mapping[str, Stored], dialect: Dialect, name: str)
         if key in tensors and tensors[key].whole().float().any()
     ]
     if faults:
-        raise ValueError(f"tensors hold {', '.join(faults[:8])}, which NVFP4Linear cannot honour")
+        raise ValueError(f"tensors hold {', '.join(faults[:8])}, which an NVFP4 layer cannot honour")
 
 
 def read_factors(
@@ -89,7 +89,7 @@ def read_factors(
     """`linear_fp4`'s `alpha` and `input_global_scale`, with one element each."""
 
     def read(key: str) -> Tensor:
-        return _read_factor(tensors[key], device)
+        return read_factor(tensors[key], device)
 
     if _holds_alpha(tensors, dialect):
         alpha, stored = read("alpha"), read(dialect.input_global)
@@ -109,11 +109,12 @@ def _holds_alpha(tensors: Mapping[str, Stored], dialect: Dialect) -> bool:
     return dialect is LIGHTX2V and "alpha" in tensors and "input_absmax" not in tensors
 
 
-def _read_factor(stored: Stored, device: torch.device) -> Tensor:
+def read_factor(stored: Stored, device: torch.device, checks_value: bool = True) -> Tensor:
     if stored.dtype not in FLOATS or torch.Size(stored.shape).numel() != 1:
         raise ValueError(f"{stored.key} must be a float of one element, got {stored.dtype} {list(stored.shape)}")
     factor = stored.whole().to(device, torch.float32, copy=True).view(1)
-    check_positive(stored.key, factor)
+    if checks_value:
+        check_positive(stored.key, factor)
     if stored.dtype == torch.float16 and factor.item() < torch.finfo(torch.float16).tiny:
         raise ValueError(f"{stored.key} is {factor.item()} in torch.float16, so a cast has cost it most of its digits")
     return factor

@@ -1,4 +1,6 @@
-"""A layer as compressed-tensors stores it."""
+"""Layers and experts as compressed-tensors stores them."""
+
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -7,6 +9,7 @@ from ..layouts import BLOCK
 from .arrangement import in_linear_order
 from .assembly import Weights
 from .dialects import COMPRESSED_TENSORS
+from .expert import Expert
 
 _STEPS = (0, -1, 1, -2, 2, -3, 3)  # in float32's last place, nearest first
 
@@ -28,6 +31,28 @@ def export_layer(weights: Weights, name: str) -> dict[str, Tensor]:
     }
     prefix = name and f"{name}."
     return {prefix + key: tensor.detach() for key, tensor in tensors.items() if tensor is not None}
+
+
+def export_experts(
+    experts: Iterable[tuple[int, Expert]], name: str, projections: Sequence[str], device: torch.device | str | None
+) -> dict[str, Tensor]:
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, got {name!r}")
+    names = projections if isinstance(projections, (tuple, list)) else ()
+    if len(names) != 3 or len({each for each in names if isinstance(each, str)}) != 3:
+        raise ValueError(f"projections must be three names, for the gate, up and down, got {projections!r}")
+    keys = COMPRESSED_TENSORS.codes, COMPRESSED_TENSORS.scales, COMPRESSED_TENSORS.weight_global
+    tensors, prefix = {}, name and f"{name}."
+    for number, expert in experts:
+        for layer, projection in zip(names, expert, strict=True):
+            if projection is None:
+                continue
+            codes, scales, alpha = projection
+            for key, tensor in zip(keys, (codes, scales, nearest_storable(alpha, None)[0]), strict=True):
+                copy = tensor.to(device, memory_format=torch.contiguous_format, copy=True)
+                is_scales = key == COMPRESSED_TENSORS.scales
+                tensors[f"{prefix}{number}.{layer}.{key}"] = copy.view(torch.float8_e4m3fn) if is_scales else copy
+    return tensors
 
 
 def nearest_storable(alpha: Tensor, input_scale: Tensor | None) -> tuple[Tensor, Tensor]:

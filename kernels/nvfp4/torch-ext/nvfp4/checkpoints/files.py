@@ -6,6 +6,7 @@ A file is the length of its header in 8 bytes, that header in JSON, and the tens
 import functools
 import json
 import math
+from collections.abc import Container
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,15 +47,23 @@ class _Header(NamedTuple):
     metadata: dict[str, str]
 
 
-def find_in_files(path: Path, prefix: str) -> Found:
-    """`path` is a file, an index of shards, or a folder. Only headers are read."""
-    path = path.expanduser()
-    if not path.exists():
-        raise FileNotFoundError(f"tensors must be a local file or folder, but {path} does not exist")
+def keys_in_files(path: Path, prefix: str) -> list[str]:
+    """Without opening any shard that an index lists."""
+    path = _existing(path)
+    if (listed := _listed_shards(path, prefix)) is not None:
+        return [key for key, _ in listed]
+    return [key for file in _unlisted_files(path) for key in _read_header(file).entries if key.startswith(prefix)]
+
+
+def find_in_files(path: Path, prefix: str, wanted: Container[str] | None = None) -> Found:
+    """`path` is a file, an index of shards, or a folder. Only headers are read, of shards that hold `wanted` keys."""
+    path = _existing(path)
     tensors: dict[str, Stored] = {}
     metadata: dict[str, str] = {}
     files: dict[str, Path] = {}
     listed = _listed_shards(path, prefix)
+    if listed and wanted is not None:
+        listed = [(key, file) for key, file in listed if key.removeprefix(prefix) in wanted]
     for file in _unlisted_files(path) if listed is None else sorted({file for _, file in listed}):
         header = _read_header(file)
         for key in (key for key in header.entries if key.startswith(prefix)):
@@ -82,6 +91,13 @@ def parse_object(text: str | bytes, origin: object) -> dict[str, Any]:
 def _parse(text: str | bytes) -> Any:
     """Every layer of a model needs the same index and headers. Given bytes, `json` skips a byte-order mark."""
     return json.loads(text)
+
+
+def _existing(path: Path) -> Path:
+    path = path.expanduser()
+    if not path.exists():
+        raise FileNotFoundError(f"tensors must be a local file or folder, but {path} does not exist")
+    return path
 
 
 def _visible(folder: Path, pattern: str) -> list[Path]:

@@ -8,7 +8,7 @@ import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-_BUILD = re.compile(r"_nvfp4_[a-z]+_[0-9a-f]+(\.modules|\.sharing(\.\w+)?)?")
+_BUILD = re.compile(r"_nvfp4_[a-z]+_[0-9a-f]+(\.modules|\.moe(\.module)?|\.sharing(\.\w+)?)?")
 
 
 class _OtherBuilds:

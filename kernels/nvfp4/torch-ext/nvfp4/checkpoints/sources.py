@@ -1,7 +1,7 @@
 """Finding a layer's tensors in a mapping, behind a `safe_open` handle, or at a path."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -9,7 +9,7 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from .files import find_in_files
+from .files import find_in_files, keys_in_files
 from .stored import Found, Stored
 
 
@@ -30,18 +30,42 @@ Checkpoint = Mapping[str, Tensor] | Handle | str | os.PathLike
 def find(checkpoint: Checkpoint, prefix: str) -> Found:
     if isinstance(checkpoint, (str, os.PathLike)):
         return find_in_files(Path(checkpoint), prefix)
+    keys = keys_under(checkpoint, prefix)
+    return finder(checkpoint, prefix, keys)("", keys)
+
+
+def keys_under(checkpoint: Checkpoint, prefix: str) -> list[str]:
+    """The rest of each key that begins with `prefix`."""
+    keys: Iterable[object]
+    if isinstance(checkpoint, (str, os.PathLike)):
+        keys = keys_in_files(Path(checkpoint), prefix)
+    elif isinstance(checkpoint, (Handle, Mapping)):
+        keys = checkpoint.keys()
+    else:
+        raise TypeError(f"tensors must be a mapping, a path or a safe_open handle, got {type(checkpoint).__name__}")
+    return [key.removeprefix(prefix) for key in keys if isinstance(key, str) and key.startswith(prefix)]
+
+
+def finder(checkpoint: Checkpoint, prefix: str, wanted: Container[str]) -> Callable[[str, Iterable[str]], Found]:
+    """Finds any of the layers under `prefix`, given the rest of its own prefix, and its keys among `wanted`.
+
+    A handle or a mapping may load what it is asked for, so it is asked for one layer at a time.
+    """
+    if isinstance(checkpoint, (str, os.PathLike)):
+        found = find_in_files(Path(checkpoint), prefix, wanted)
+        return lambda layer, keys: found._replace(tensors={key.removeprefix(layer): found.tensors[key] for key in keys})
     fetch: Callable[[str], Tensor]
     if isinstance(checkpoint, Handle):
         fetch, metadata = partial(_from_handle, checkpoint), checkpoint.metadata() or {}
-    elif isinstance(checkpoint, Mapping):
-        fetch, metadata = checkpoint.__getitem__, {}
     else:
-        raise TypeError(f"tensors must be a mapping, a path or a safe_open handle, got {type(checkpoint).__name__}")
-    keys = checkpoint.keys()
-    values = {key: fetch(key) for key in keys if isinstance(key, str) and key.startswith(prefix)}
-    # None is how a module says that it has no bias.
-    tensors = {key.removeprefix(prefix): _stored(key, value) for key, value in values.items() if value is not None}
-    return Found(tensors, metadata, {})
+        fetch, metadata = checkpoint.__getitem__, {}
+
+    def find_layer(layer: str, keys: Iterable[str]) -> Found:
+        # None is how a module says that it has no bias.
+        values = {key: value for key in keys if (value := fetch(prefix + key)) is not None}
+        return Found({key.removeprefix(layer): _stored(prefix + key, values[key]) for key in values}, metadata, {})
+
+    return find_layer
 
 
 def _from_handle(handle: Handle, key: str) -> Tensor:

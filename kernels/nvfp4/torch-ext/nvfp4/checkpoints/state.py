@@ -2,7 +2,7 @@
 
 import inspect
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -51,8 +51,8 @@ def check_state(
             continue
         if buffer is None:
             raise ValueError(f"{key} needs a layer made with quantize_input=True: alpha_bits includes that scale")
-        if name in _DTYPES and value.dtype != _DTYPES[name]:
-            raise ValueError(f"{key} must be {_DTYPES[name]}, got {value.dtype}: it holds bits, which a cast destroys")
+        if name in _DTYPES:
+            _check_bits(key, value, _DTYPES[name])
         if value.is_meta or value.shape != buffer.shape:
             continue
         if name == "scales":
@@ -62,3 +62,20 @@ def check_state(
             check_positive(key, value.view(torch.float32))
     if isinstance(bias := state.get(prefix + "bias"), Tensor) and not bias.is_meta:
         check_bias(prefix + "bias", bias.detach().float())
+
+
+def check_experts_state(state: Mapping[str, Any], prefix: str, names: Iterable[str]) -> None:
+    for name in names:
+        key, kind = prefix + name, name.partition("_")[2]
+        if not isinstance(value := state.get(key), Tensor):
+            continue
+        _check_bits(key, value, _DTYPES[kind])
+        if kind == "scales" and not value.is_meta:
+            check_block_scales(key, value)
+        elif kind == "alpha_bits" and not value.is_meta:
+            check_positive(key, value.view(torch.float32))
+
+
+def _check_bits(key: str, value: Tensor, dtype: torch.dtype) -> None:
+    if value.dtype != dtype:
+        raise ValueError(f"{key} must be {dtype}, got {value.dtype}: it holds bits, which a cast destroys")
