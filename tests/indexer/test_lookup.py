@@ -107,6 +107,14 @@ def test_it_chooses_as_the_two_steps_do_on_inexact_values(indexer, draw):
     assert torch.equal(indices[:, 0], expected)
 
 
+def test_an_infinite_dot_product_ranks_first(indexer, device):
+    with torch.device(device):
+        q, keys = torch.ones(1, 2, 128, dtype=torch.bfloat16), torch.ones(9, 128, dtype=torch.bfloat16)
+        keys[5, 0] = torch.inf
+        starts, ends = torch.tensor([[0], [9]], dtype=torch.int32)
+        assert indexer.select_keys(q, keys, torch.ones(1, 2), starts, ends, 1).item() == 5
+
+
 def test_inputs_that_need_gradients_give_plain_indices(indexer, draw):
     problem = draw(dense((20, 9), as_positions=True))
     for name in ("q", "kv_cache", "weights"):

@@ -92,6 +92,12 @@ def test_bounds_are_clipped_to_the_table(indexer):
         assert api.top_k_page_table_transform(scores, table, lengths, 3, page_size=2, **keywords).tolist() == expected
 
 
+def test_a_slot_past_32_bits_does_not_wrap(indexer):
+    table = ints([[2**30 + 3, 2**29 - 1, 2**31 - 1]])
+    slots = indexer.top_k_page_table_transform(torch.ones(1, 12), table, ints([12]), 12, page_size=4)
+    assert slots[0].tolist() == [-1] * 4 + list(range(2**31 - 4, 2**31)) + [-1] * 4
+
+
 def test_requests_may_be_empty_and_rows_may_have_none(indexer):
     scores, table = torch.arange(2.0).expand(5, 2), ints([[0, 1], [2, 3], [4, 5], [6, 7]])
     for api in (indexer, indexer.reference):

@@ -26,21 +26,21 @@ GPU_PARITY = {
     **{f"experts-shard-t{tokens}": shard(tokens) for tokens in (1, 100, 1000)},
     **{f"experts-ungated-t{tokens}": ungated(tokens) for tokens in (1, 80, 1000)},
     **{f"experts-one-t{tokens}": odd(tokens, routing="one") for tokens in (1, 20, 1000)},
-    **{f"experts-odd-blocks-t{tokens}": odd(tokens, hidden=592, inner=80) for tokens in (1, 80)},
+    **{f"experts-odd-blocks-t{tokens}": odd(tokens, hidden=592, inner=80) for tokens in (1, 80, 700)},
     "experts-many": Experts(300, 600, 10, 256, 64),
     "experts-qwen-t4": Experts(4, 128, 8, 2048, 768),
     "experts-deepseek-t64": Experts(64, 256, 8, 7168, 256),
     "experts-in-chunks": Experts(9000, 16, 8, 4096, 256),
 }
 
-REPLAYED = ["experts-t1", "experts-skewed-t20", "experts-skewed-t80", "experts-skewed-t700"]
+REPLAYED = ["experts-t1", "experts-skewed-t20", "experts-odd-blocks-t80", "experts-skewed-t700"]
 TRACED = ["experts"]
 PROBED = {"probe-experts": Experts(3, 2, 2, 64, 32)}
 BATCHED = {"experts": lambda batch: Experts(batch, 32, 2, 64, 32)}
 GROWING = {"experts": lambda length: Experts(length, 8, 2, 64, 32)}
 
 COMPILED = {
-    "hopper": [Experts(tokens, 4, 2, 512, 288) for tokens in (1, 8, 200)],
+    "hopper": [Experts(tokens, 4, 2, 512, inner) for tokens, inner in ((1, 288), (8, 272), (200, 288))],
     "ampere": [Experts(1, 4, 2, 512, 288), Experts(200, 4, 2, 512, 288)],
     "portable": [Experts(100, 4, 2, 512, 288, limit=7.0)],
 }

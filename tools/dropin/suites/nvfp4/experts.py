@@ -78,7 +78,6 @@ class Experts:
             {"out": product_tolerance(self.dtype, roundings=2)},
             self.dtype,
             row_arguments=["x", "topk_ids", "topk_weights"],
-            fast=(self.hidden % 32 == 0 and self.inner % 32 == 0) or None,
             on_ampere=[{"ampere"}],
             most_scratch_bytes=MOST_SCRATCH_BYTES,
         )

@@ -66,7 +66,8 @@ def select_paged_keys(
         found = chosen[chosen >= 0]
         if not as_positions:
             holders = slot_table[b, found // slot_page_size].long()
-            found = torch.where(holders < 0, -1, holders * slot_page_size + found % slot_page_size)
+            found = holders * slot_page_size + found % slot_page_size
+            found = found.where(found >> 31 == 0, -1)
         results[b][chosen >= 0] = found.int()
     return results
 

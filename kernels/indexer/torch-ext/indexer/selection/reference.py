@@ -54,8 +54,8 @@ def top_k_page_table_transform(
     positions = top_positions(input, lengths, k, row_starts, tie_break == 2)
     row, place = (positions >= 0).nonzero(as_tuple=True)
     chosen = positions[row, place]
-    page = src_page_table[request[row], first[row] + chosen // page_size]
-    slots = positions.index_put((row, place), (page * page_size + chosen % page_size).where(page >= 0, -1))
+    slot = src_page_table[request[row], first[row] + chosen // page_size].long() * page_size + chosen % page_size
+    slots = positions.index_put((row, place), slot.where(slot >> 31 == 0, -1).int())
     if out_raw_indices is not None:
         out_raw_indices.copy_(positions)
     return slots if out is None else out.copy_(slots)

@@ -145,10 +145,11 @@ def locate(rows: Rows, pages: Pages, row: tl.tensor, COUNTING: tl.constexpr) -> 
 
 @triton.jit
 def translate(position: tl.tensor, is_chosen: tl.tensor, pages: Pages, origin: tl.tuple) -> tl.tensor:
-    """The result for a position from the row's start, or -1 if it is not chosen or its page's number is negative."""
+    """The result for a position from the row's start, or -1 if it is not chosen or its slot is no natural int32."""
     if pages.table is None:
         return tl.where(is_chosen, origin[0] + position, -1)
     else:
         token, size = (origin[0] + position).to(tl.uint32), pages.size.to(tl.uint32)
         page = tl.load(origin[1] + (token // size).to(tl.int64) * pages.table.strides[1], is_chosen, -1)
-        return tl.where(page < 0, -1, page * pages.size + (token % size).to(tl.int32))
+        slot = page.to(tl.uint32).to(tl.uint64) * size + token % size
+        return tl.where(slot >> 31 == 0, slot.to(tl.int32), -1)

@@ -101,7 +101,7 @@ class Routes(NamedTuple):
 class Weights(NamedTuple):
     """A `Projection`, as a kernel's argument."""
 
-    source: Source
+    source: Any  # None where TMA loads them
     alpha: Any
     limit: Any
     columns: Any

@@ -14,12 +14,11 @@ from .._runtime import Options, Plan, varying
 from .layer import Layer, Routes
 from .overlap import follow
 
-_FEW_ROUTES = 1024
 _EXPERTS_AT_ONCE = tl.constexpr(256)
 
 
 class Order(NamedTuple):
-    tokens: Any  # of each row
+    tokens: Any  # of each row, if wanted
     rows: Any  # of each route that has one
     spans: Any  # [experts, 2]: each one's first row, and how many it has
     tiles: Any  # [most tiles, 4]: the fields of a `Group`
@@ -54,7 +53,8 @@ def sort_routes(routes: Routes, order: Order, BLOCK: tl.constexpr, OVERLAPS: tl.
         route, ids = _ids_from(routes, first, BLOCK)
         marks = (ids == own).to(tl.int32)
         row = end + tl.cumsum(marks) - 1
-        tl.store(order.tokens + row, route // routes.k, ids == own)
+        if order.tokens is not None:
+            tl.store(order.tokens + row, route // routes.k, ids == own)
         tl.store(order.rows + route, row, ids == own)
         end += tl.sum(marks)
     tl.store(order.spans + 2 * tl.program_id(0), start)
@@ -85,9 +85,9 @@ def list_tiles(order: Order, experts: tl.tensor, height: tl.tensor) -> None:
 
 
 @triton.jit
-def group_at(order: Order, tile: tl.tensor) -> Group:
+def group_at(tiles: tl.tensor, tile: tl.tensor) -> Group:
     """Gluon may call it too."""
-    fields = order.tiles + 4 * tile
+    fields = tiles + 4 * tile
     return Group(tl.load(fields), tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3))
 
 
@@ -96,13 +96,19 @@ def count_tiles(call: Layer, height: int) -> Any:
     return min(call.routes // height + call.experts, call.routes)
 
 
-def add_sort(plan: Plan, call: Layer, height: int) -> Order:
+def _block_and_warps(routes: Any) -> tuple[int, int]:
+    """Each block costs two waits for memory, so there should be few."""
+    return (1024, 4) if routes <= 1024 else (4096, 16) if routes <= 4096 else (16384, 16)
+
+
+def add_sort(plan: Plan, call: Layer, height: int, lists_tokens: bool = True) -> Order:
     """The tiles are still to be filled."""
     sizes = call.routes, call.routes, 2 * call.experts, 4 * count_tiles(call, height), 1
     named = zip(Order._fields, sizes, strict=True)
     order = Order(*(call.scratch.take(name, (1, size), torch.int32) for name, size in named))
-    block, overlaps = _FEW_ROUTES if call.routes <= _FEW_ROUTES else 4 * _FEW_ROUTES, plan.device.overlaps
-    options = Options(warps=block // 256, overlaps=overlaps)
+    order = order if lists_tokens else order._replace(tokens=None)
+    (block, warps), overlaps = _block_and_warps(call.routes), plan.device.overlaps
+    options = Options(warps=warps, overlaps=overlaps)
     plan.launch(
         sort_routes, (call.experts,), options, routes=Routes.of(call), order=order, BLOCK=block, OVERLAPS=overlaps
     )

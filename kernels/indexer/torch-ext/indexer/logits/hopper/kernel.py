@@ -10,7 +10,7 @@ from ..._runtime.ptx import run
 from ..persistent.pages import Pages
 from ..persistent.queries import Rows
 from ..persistent.schedule import Work, find_share
-from .loader import fetch_early, load
+from .loader import fetch_descriptor, load
 from .protocol import initialise
 from .scorer import score
 
@@ -22,7 +22,7 @@ def score_share(
     """`keys` must be the first parameter, where the loader's PTX finds it."""
     buffer = gl.allocate_shared_memory(gl.uint8, [RING.kibibytes, 8, 128], gl.NVMMASharedLayout(128, 8, rank=2))
     memory = address_of(buffer, 0)
-    fetch_early(work, pages, FORM)
+    fetch_descriptor()
     initialise(memory, RING)
     run("griddepcontrol.wait;", "=r,~{memory}", ())
     share = find_share(work, FORM, TEAM)

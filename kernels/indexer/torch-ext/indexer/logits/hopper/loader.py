@@ -32,15 +32,8 @@ def _box_copy(streams: bool) -> str:
 
 
 @gluon.jit
-def fetch_early(work: Work, pages: Pages, FORM: constexpr) -> None:
-    """Start on the descriptor and up to 32 of the table's lines, which would otherwise wait for the lengths."""
+def fetch_descriptor() -> None:
     run(_FETCH_DESCRIPTOR, "=r", ())
-    if FORM.has_table:
-        requests, line = work.groups // work.groups_of_a_request, threads() * gl.num_programs(0) + gl.program_id(0)
-        entry = line // requests * 32
-        is_wanted = (threads() < 32) & (entry <= (work.ranges.key_count - 1) // FORM.page_size)
-        PTX: constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; }"
-        run(PTX, "=r,l,r", (address(pages.table, (line % requests, entry)), is_wanted.to(gl.int32)))
 
 
 @gluon.jit

@@ -29,8 +29,8 @@ def declines(call: Scoring, device: Device) -> str | None:
 
 
 def _programs_on_a_multiprocessor(team: Team) -> int:
-    """As many as their registers allow."""
-    return 1 if team.units > 1 else 3 if team.sets * team.columns <= 64 else 2
+    """As many as their registers allow. One request has too few keys to repay a third program's start."""
+    return 1 if team.units > 1 else 3 if team.sets * team.columns <= 64 and not team.is_alone else 2
 
 
 def build(plan: Plan, call: Scoring) -> None:

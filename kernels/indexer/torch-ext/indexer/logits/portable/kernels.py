@@ -35,19 +35,22 @@ def _store(rows: tl.tensor, key: tl.tensor, start: tl.tensor, end: tl.tensor, lo
 def _load_heads(
     q: Strided, weights: Strided, place: tl.tuple, first_head: tl.tensor, FORM: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
-    """[channels, queries * heads], and their weights. A head that is not there repeats the last, with no weight."""
+    """[channels, queries * heads], their weights, and which are real. The others repeat the last, with no weight."""
     request, first_token, tokens = place
     line = tl.arange(0, TILE.queries * TILE.heads)
     token, head = tl.minimum(first_token + line // TILE.heads, tokens - 1), first_head + line % TILE.heads
     lines = address(q, (request, token, tl.minimum(head, FORM.heads - 1)))
     stored = tl.load(lines[None, :] + tl.arange(0, FORM.channels)[:, None])
-    return factor(stored, TILE.widening), tl.load(address(weights, (request, token, head)), head < FORM.heads, 0.0)
+    is_real = head < FORM.heads
+    return factor(stored, TILE.widening), tl.load(address(weights, (request, token, head)), is_real, 0.0), is_real
 
 
 @triton.jit
-def _sum_heads(tile: tl.tensor, heads: tl.tuple, TILE: tl.constexpr) -> tl.tensor:
+def _sum_heads(tile: tl.tensor, heads: tl.tuple, FORM: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
     QUERIES: tl.constexpr = TILE.queries
     terms = relu(tl.dot(tile, heads[0])) * heads[1][None, :]
+    if not FORM.is_fp8 and FORM.heads % TILE.heads != 0:  # only 16 bits can give an infinity, which 0 would spoil
+        terms = tl.where(heads[2][None, :], terms, 0.0)
     return tl.sum(terms.reshape(terms.shape[0], QUERIES, terms.shape[1] // QUERIES), 2)
 
 
@@ -69,10 +72,10 @@ def score_few_queries(
             key = first_key + tl.arange(0, TILE.keys)
             place = locate(keys, request, first_key, last, FORM, TILE)
             tile = load_keys(keys, place, FORM, TILE)
-            sums = _sum_heads(tile, heads, TILE)
+            sums = _sum_heads(tile, heads, FORM, TILE)
             if FORM.heads > TILE.heads:
                 for first_head in range(TILE.heads, FORM.heads, TILE.heads):
-                    sums += _sum_heads(tile, _load_heads(q, weights, own, first_head, FORM, TILE), TILE)
+                    sums += _sum_heads(tile, _load_heads(q, weights, own, first_head, FORM, TILE), FORM, TILE)
             _store(rows, key, start, end, scaled(sums, keys, place, FORM, TILE))
 
 

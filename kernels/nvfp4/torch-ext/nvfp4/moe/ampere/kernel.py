@@ -28,7 +28,7 @@ def multiply_warp_group(
     """The product with an activation reads tokens, and the other reads rows."""
     across = gl.cdiv(weights.columns, COLUMNS)
     tile, first = gl.program_id(0) // across, gl.program_id(0) % across * COLUMNS
-    group = group_at(order, tile)
+    group = group_at(order.tiles, tile)
     if tile >= gl.load(order.count):
         return
     read = group.row + gl.minimum(rows_of_tile(TILE), group.rows - 1)

@@ -11,6 +11,9 @@ from ..sorting import add_sort_and_tiles, count_tiles
 from ..summing import add_sum
 from .kernel import multiply_warp_group
 
+# Half as deep as the dense product's, since an expert's depth may be only a few steps.
+_SHORTEST = Tile(16, steps=2, stages=3, parts=2, across=2)
+
 
 def declines(call: Layer, device: Device) -> str | None:
     return fault_of_experts(call)
@@ -18,7 +21,8 @@ def declines(call: Layer, device: Device) -> str | None:
 
 def _choose(call: Layer, device: Device) -> Tile:
     """The shortest that holds most experts' rows, whose counts scatter around their mean."""
-    *shorter, tallest = tiles_for(device)
+    _, *taller, tallest = tiles_for(device)
+    shorter = [_SHORTEST, *taller]
     return next((tile for tile in shorter if call.is_within(3 * tile.rows // 4)), tallest)
 
 

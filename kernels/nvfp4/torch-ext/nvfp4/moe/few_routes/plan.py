@@ -12,7 +12,7 @@ from .kernel import multiply_route
 
 _LEAST_ROWS = 8  # of a warp's product
 # Routes that share an expert decode it twice. Over so many bytes, that costs more than a sort.
-_MOST_BYTES = 96 << 20
+_MOST_BYTES = 48 << 20
 _MOST_ROUTES = 2**16 - 1  # of a grid
 
 

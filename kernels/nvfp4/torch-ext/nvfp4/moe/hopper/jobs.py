@@ -11,7 +11,7 @@ from ..sorting import Group, Order, group_at
 
 
 class Jobs(NamedTuple):
-    order: Order
+    tiles: Any
     count: Any
     across: Any  # of a tile
 
@@ -19,19 +19,19 @@ class Jobs(NamedTuple):
 @gluon.jit
 def jobs_of(order: Order, columns: tensor) -> Jobs:
     across = gl.cdiv(columns, LINES)
-    return Jobs(order, gl.load(order.count) * across, across.to(gl.uint32))
+    return Jobs(order.tiles, gl.load(order.count) * across, across.to(gl.uint32))
 
 
 @gluon.jit
 def first_group(jobs: Jobs) -> Group:
     """The grid has no more programs than the table has room for, so this need not wait for the count."""
-    return group_at(jobs.order, (gl.program_id(0).to(gl.uint32) // jobs.across).to(gl.int32))
+    return group_at(jobs.tiles, (gl.program_id(0).to(gl.uint32) // jobs.across).to(gl.int32))
 
 
 @gluon.jit
 def next_group(jobs: Jobs, number: tensor) -> Group:
     following = gl.minimum(number + gl.num_programs(0), jobs.count - 1)
-    return group_at(jobs.order, (following.to(gl.uint32) // jobs.across).to(gl.int32))
+    return group_at(jobs.tiles, (following.to(gl.uint32) // jobs.across).to(gl.int32))
 
 
 @gluon.jit

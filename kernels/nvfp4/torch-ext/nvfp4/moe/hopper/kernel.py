@@ -18,20 +18,21 @@ from ...product.hopper.descriptors import prefetch_descriptors
 from ...product.hopper.fragments import LINES
 from ...product.hopper.jobs import Job
 from ...product.hopper.kernel import MOST_ROWS_READING_AHEAD, sums_of_job
-from ...product.hopper.protocol import Stages, first_item, new_stages
+from ...product.hopper.odd_rows import OddRows
+from ...product.hopper.protocol import COPYING_WARPS, Stages, first_item, new_stages
 from ...product.widen import MISSING_FACTOR
 from ..ending import load_alpha
 from ..layer import Weights
 from ..sorting import Order
 from .epilogue import finished, lines, new_staging, store_directly, store_in_strips
 from .jobs import column_tile, first_group, jobs_of, next_group
-from .loaders import KERNEL, load_activations, load_weights
+from .loaders import KERNEL, copy_odd_rows, load_activations, load_weights
 
 
 @gluon.constexpr_function
-def _reading(height: int, is_short: bool, activation: str | None) -> fragments.Form:
+def _reading(height: int, is_short: bool, activation: str | None, is_parted: bool) -> fragments.Form:
     is_arranged = is_short or activation is not None
-    return fragments.Form(is_arranged, False, not is_short and height <= MOST_ROWS_READING_AHEAD)
+    return fragments.Form(is_arranged, is_parted, not is_short and height <= MOST_ROWS_READING_AHEAD)
 
 
 @gluon.constexpr_function
@@ -41,7 +42,14 @@ def _height(heights: tuple[int, ...], number: int) -> int:
 
 @gluon.jit
 def _multiply(
-    order: Order, weights: Weights, out: Strided, stages: Stages, TILE: constexpr, HEIGHTS: constexpr, ENDING: constexpr
+    order: Order,
+    weights: Weights,
+    out: Strided,
+    stages: Stages,
+    TILE: constexpr,
+    HEIGHTS: constexpr,
+    ENDING: constexpr,
+    IS_PARTED: constexpr,
 ) -> None:
     IS_SHORT: constexpr = TILE.staging == 0
     jobs, weight_item, x_item = jobs_of(order, weights.columns), first_item(), first_item()
@@ -58,7 +66,7 @@ def _multiply(
                     (weight_item, x_item),
                     _height(HEIGHTS, i),
                     TILE,
-                    _reading(_height(HEIGHTS, i), IS_SHORT, ENDING.activation),
+                    _reading(_height(HEIGHTS, i), IS_SHORT, ENDING.activation, IS_PARTED),
                 )
                 values = finished(sums, alpha * MISSING_FACTOR, weights.limit, ENDING)
                 if IS_SHORT:
@@ -67,11 +75,12 @@ def _multiply(
                     store_in_strips(values, out, group, first, weights, stages.staging, ENDING)
 
 
-@gluon.jit
+@gluon.jit(do_not_specialize=["odd_rows"])
 def multiply_groups(
     codes: tensor_descriptor,
     scales: tensor_descriptor,
     x: tensor_descriptor,
+    odd_rows: OddRows,
     order: Order,
     weights: Weights,
     out: Strided,
@@ -80,17 +89,31 @@ def multiply_groups(
     ENDING: constexpr,
 ) -> None:
     BOX: constexpr = x.block_type.shape[0]
+    IS_PARTED: constexpr = odd_rows is not None
+    GAP: constexpr = 2 if IS_PARTED else 1
     prefetch_descriptors(None, KERNEL)
-    stages = new_stages(x, scales, new_staging(out, TILE, ENDING), TILE, False)
+    stages = new_stages(x, scales, new_staging(out, TILE, ENDING), TILE, IS_PARTED)
     if ENDING.activation is not None:
         run("griddepcontrol.wait;", "=r,~{memory}", ())
-    gl.warp_specialize(
-        [
-            (_multiply, (order, weights, out, stages, TILE, HEIGHTS, ENDING)),
-            (load_weights, (order, weights.columns, weights.depth, scales, stages, TILE)),
-            (load_activations, (order, weights.columns, weights.depth, stages, TILE, BOX)),
-        ],
-        [1, 1],
-        [32, 32],
-    )
+    if odd_rows is None:
+        gl.warp_specialize(
+            [
+                (_multiply, (order, weights, out, stages, TILE, HEIGHTS, ENDING, IS_PARTED)),
+                (load_weights, (order, weights.columns, weights.depth, scales, stages, TILE, GAP)),
+                (load_activations, (order, weights.columns, weights.depth, stages, TILE, BOX)),
+            ],
+            [1, 1],
+            [32, 32],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_multiply, (order, weights, out, stages, TILE, HEIGHTS, ENDING, IS_PARTED)),
+                (load_weights, (order, weights.columns, weights.depth, scales, stages, TILE, GAP)),
+                (load_activations, (order, weights.columns, weights.depth, stages, TILE, BOX)),
+                (copy_odd_rows, (order, weights.columns, weights.depth, odd_rows, stages, TILE)),
+            ],
+            [1, 1, COPYING_WARPS],
+            [32, 32, 32],
+        )
     stages.x._keep_alive()  # only PTX uses it

@@ -1,4 +1,4 @@
-"""The two roles that fill the dense product's stages, by its protocol, for each job's expert and rows."""
+"""The roles that fill the dense product's stages, by its protocol, for each job's expert and rows."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -9,6 +9,8 @@ from ..._runtime.gluon import start_bulk_load
 from ...product.buffers import address_in
 from ...product.hopper.descriptors import start_loading_activations, start_loading_codes
 from ...product.hopper.fragments import LINES
+from ...product.hopper.jobs import Job
+from ...product.hopper.odd_rows import OddRows, copy_rows_of_job
 from ...product.hopper.protocol import (
     ACTIVATIONS,
     LINE_BYTES,
@@ -31,20 +33,41 @@ KERNEL = constexpr("multiply_groups")
 
 @gluon.jit
 def load_weights(
-    order: Order, columns: tensor, depth: tensor, scales: tensor_descriptor, stages: Stages, TILE: constexpr
+    order: Order,
+    columns: tensor,
+    depth: tensor,
+    scales: tensor_descriptor,
+    stages: Stages,
+    TILE: constexpr,
+    GAP: constexpr,
 ) -> None:
-    """An expert's last columns may run on into the next expert's, whose results are dropped."""
+    """An expert's last columns may run on into the next expert's, whose results are dropped.
+
+    TMA loads one of every GAP rows of codes.
+    """
     jobs, item = jobs_of(order, columns), first_item()
     coming = first_group(jobs)
     for number in range(gl.program_id(0), jobs.count, gl.num_programs(0)):
         group, coming, tile = coming, next_group(jobs, number), column_tile(jobs, number)
         line, scale_tile = group.expert * columns + tile * LINES, group.expert * jobs.across.to(gl.int32) + tile
         for first in range(0, depth, SPAN):
-            filled = claim_weights(stages, item, 4 * scales.block_type.numel + LINES * LINE_BYTES)
+            filled = claim_weights(stages, item, 4 * scales.block_type.numel + LINES // GAP * LINE_BYTES)
             place, barrier = address_of_line(stages, item, 0), filled_address(stages, WEIGHTS, item)
-            start_loading_codes(place, line, first // 8, barrier, group.is_alone, KERNEL)
+            start_loading_codes(place, line // GAP, first // 8, barrier, group.is_alone, KERNEL)
             start_bulk_load(scales, [scale_tile, first // STEP, 0], filled, stages.scales.index(item.stage))
             item = following(WEIGHTS, item, TILE)
+
+
+@gluon.jit
+def copy_odd_rows(order: Order, columns: tensor, depth: tensor, rows: OddRows, stages: Stages, TILE: constexpr) -> None:
+    jobs, item = jobs_of(order, columns), first_item()
+    coming = first_group(jobs)
+    for number in range(gl.program_id(0), jobs.count, gl.num_programs(0)):
+        group, coming = coming, next_group(jobs, number)
+        line = group.expert * columns + column_tile(jobs, number) * LINES
+        item = copy_rows_of_job(
+            Job(group.row, line, gl.to_tensor(0), depth, gl.to_tensor(-1)), rows, stages, item, TILE
+        )
 
 
 @gluon.jit

@@ -1,12 +1,9 @@
 """The sort, the gather, the two products and the sum."""
 
-import torch
-
 from ..._runtime import Device, Operand, Options, Plan, Strided, cdiv, varying
 from ...layouts import TILE_ROWS, Matrix, round_up
-from ...product.hopper.plan import options_for, scale_tiles, swizzled
+from ...product.hopper.plan import options_for, parted, scale_tiles, swizzled
 from ...product.widen import SPAN, STEP
-from ...product.words import has_aligned_rows
 from ...quantization.decoder import Source
 from ..alignment import fault_of_experts
 from ..few_routes.plan import are_few, launch_few_routes
@@ -19,8 +16,6 @@ from .kernel import multiply_groups
 
 
 def declines(call: Layer, device: Device) -> str | None:
-    if not are_few(call) and not all(has_aligned_rows(each.stacked.data) for each in (call.up, call.down)):
-        return f"H is {call.up.depth} and I is {call.down.depth}, not both multiples of 32"
     return fault_of_experts(call)
 
 
@@ -30,7 +25,7 @@ def build(plan: Plan, whole: Layer) -> None:
         return
     for call in whole.chunks():
         form, channels = choose(call), call.down.depth
-        order = add_sort(plan, call, form.tile.rows)
+        order = add_sort(plan, call, form.tile.rows, lists_tokens=False)
         tokens = call.take("results", round_up(call.up.depth, SPAN.value))
         inner = call.take("inner", round_up(channels, SPAN.value) if form.is_short else channels)
         results = call.take("results", call.up.depth)  # in the tokens' memory
@@ -55,17 +50,23 @@ def _gather(plan: Plan, call: Layer, order: Order, form: Form, tokens: Operand, 
     )
 
 
+def _programs(device: Device, form: Form, projection: Projection) -> int:
+    return device.multiprocessors * form.programs
+
+
 def _multiply(
     plan: Plan, call: Layer, order: Order, form: Form, x: Operand, projection: Projection, out: Operand
 ) -> None:
     across, weights = cdiv(projection.columns, TILE_ROWS), projection.stacked
+    by_tma, odd_rows = parted(weights.data)
     plan.launch(
         multiply_groups,
-        (min(count_tiles(call, form.tile.rows) * across, plan.device.multiprocessors * form.programs),),
+        (min(count_tiles(call, form.tile.rows) * across, _programs(plan.device, form, projection)),),
         options_for(form.programs, overlaps=True),
-        codes=swizzled(weights.data.view(torch.int32), [TILE_ROWS, SPAN.value // 8]),
+        codes=swizzled(by_tma, [TILE_ROWS if odd_rows is None else TILE_ROWS // 2, SPAN.value // 8]),
         scales=scale_tiles(weights, call.experts * across, form.tile),
         x=swizzled(x, [form.box, STEP.value]),
+        odd_rows=odd_rows,
         order=order,
         weights=Weights.of(projection, None),
         out=Strided(out, out.strides[:1]),

@@ -27,7 +27,7 @@ def multiply_group(
     across = tl.cdiv(weights.columns, COLUMNS)
     tile, first = tl.program_id(0) // across, tl.program_id(0) % across * COLUMNS
     if tile < tl.load(order.count):
-        group = group_at(order, tile)
+        group = group_at(order.tiles, tile)
         row, is_real = group.row.to(tl.int64) + tl.arange(0, ROWS), tl.arange(0, ROWS) < group.rows
         read = row if ENDING.activation is None else tl.load(order.tokens + row, is_real).to(tl.int64)
         column = first.to(tl.int64) + tl.arange(0, COLUMNS)

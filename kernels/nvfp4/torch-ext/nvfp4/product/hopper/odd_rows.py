@@ -14,6 +14,7 @@ from .protocol import (
     COPYING_WARPS,
     LINE_BYTES,
     WEIGHTS,
+    Item,
     Stages,
     address_of_line,
     arrive_after_copies,
@@ -67,17 +68,22 @@ def _copy(rows: OddRows, job: Job, first: tensor, place: tensor, COUNT: constexp
 
 
 @gluon.jit
+def copy_rows_of_job(job: Job, rows: OddRows, stages: Stages, item: Item, TILE: constexpr) -> Item:
+    for ahead in range(TILE.depth, _PREFETCHED_DEPTH, TILE.depth):
+        _prefetch(rows, job, job.first + ahead, TILE)
+    for first in range(job.first, job.last, TILE.depth):
+        await_free(stages, WEIGHTS, item)
+        for part in gl.static_range(LINES // TILE.columns):
+            place = address_of_line(stages, item, (LINES + part * TILE.columns) // 2)
+            _copy(rows, job, first + part * SPAN, place, TILE.columns // 2)
+        arrive_after_copies(stages, item)
+        _prefetch(rows, job, first + _PREFETCHED_DEPTH, TILE)
+        item = following(WEIGHTS, item, TILE)
+    return item
+
+
+@gluon.jit
 def copy_odd_rows(work: Work, rows: OddRows, stages: Stages, TILE: constexpr) -> None:
     item = first_item()
     for number in range(gl.program_id(0), work.jobs, gl.num_programs(0)):
-        job = job_of(work, number, TILE)
-        for ahead in range(TILE.depth, _PREFETCHED_DEPTH, TILE.depth):
-            _prefetch(rows, job, job.first + ahead, TILE)
-        for first in range(job.first, job.last, TILE.depth):
-            await_free(stages, WEIGHTS, item)
-            for part in gl.static_range(LINES // TILE.columns):
-                place = address_of_line(stages, item, (LINES + part * TILE.columns) // 2)
-                _copy(rows, job, first + part * SPAN, place, TILE.columns // 2)
-            arrive_after_copies(stages, item)
-            _prefetch(rows, job, first + _PREFETCHED_DEPTH, TILE)
-            item = following(WEIGHTS, item, TILE)
+        item = copy_rows_of_job(job_of(work, number, TILE), rows, stages, item, TILE)

@@ -108,7 +108,7 @@ def swizzled(matrix: Operand, block_shape: list[int]) -> Descriptor:
     return Descriptor(matrix, block_shape, gl.NVMMASharedLayout(128, 8 * matrix.element_size(), 2))
 
 
-def _parted(codes: Operand) -> tuple[Operand, OddRows | None]:
+def parted(codes: Operand) -> tuple[Operand, OddRows | None]:
     """The words that TMA can load, and the rest. Where K is an odd number of blocks, every other row is aligned."""
     (rows, width), stride = codes.shape, codes.stride(0)
     if has_aligned_rows(codes):
@@ -136,7 +136,7 @@ def _launch_tiles(plan: Plan, call: Product, choice: Tiles, is_transposed: bool 
     if work.splits > 1:
         partials = call.scratch.take("partials", (work.jobs - work.whole_tiles, tile.rows * LINES.value), torch.float32)
     reads_ahead = tile.rows <= MOST_ROWS_READING_AHEAD and choice.programs == 1
-    by_tma, odd_rows = _parted(call.weights.data)
+    by_tma, odd_rows = parted(call.weights.data)
     plan.launch(
         multiply_tiles,
         (min(work.jobs, plan.device.multiprocessors * choice.programs),),
