@@ -45,7 +45,7 @@ def decode(codes, scales, alpha):
     return values * scales.view(torch.float8_e4m3fn).double().repeat_interleave(16, -1) * alpha.double()
 
 
-def weights_in(tensors, names=QWEN, experts=range(EXPERTS), name=NAME):
+def weights_in(tensors, names=QWEN, experts=range(EXPERTS), prefix=f"{NAME}."):
     """Each expert's gate, up and down in float64, by its id."""
 
     def weight(layer):
@@ -54,7 +54,7 @@ def weights_in(tensors, names=QWEN, experts=range(EXPERTS), name=NAME):
             return decode(tensors[f"{layer}.weight_packed"], scales, 1 / tensors[f"{layer}.weight_global_scale"])
         return decode(tensors[f"{layer}.weight"], scales, tensors[f"{layer}.weight_scale_2"])
 
-    return {expert: [each and weight(f"{name}.{expert}.{each}") for each in names] for expert in experts}
+    return {expert: [each and weight(f"{prefix}{expert}.{each}") for each in names] for expert in experts}
 
 
 def routed(device, hidden=HIDDEN):

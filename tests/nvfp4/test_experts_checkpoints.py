@@ -24,6 +24,8 @@ from .expert_tools import (
     weights_in,
 )
 
+ROUTER = "model.layers.3.mlp.gate.weight"
+
 
 @pytest.fixture
 def load(nvfp4):
@@ -55,7 +57,7 @@ def test_every_source_gives_the_same_experts(load, tmp_path):
     for file in set(files.values()):
         save_file({key: tensors[key] for key in keys if files[key] == file}, tmp_path / file)
     index = tmp_path / "model.safetensors.index.json"
-    index.write_text(json.dumps({"weight_map": files}))
+    index.write_text(json.dumps({"weight_map": files | {ROUTER: "absent.safetensors"}}))
     save_file(tensors, whole := tmp_path / "whole.st")
     with safe_open(whole, "pt") as handle:
         for source in (handle, whole, str(index), tmp_path):
@@ -168,7 +170,7 @@ def test_a_missing_expert_is_refused_by_key(load, part):
 
 
 def test_a_missing_last_expert_shows_by_the_router_the_count_or_the_shard(load):
-    router = {"model.layers.3.mlp.gate.weight": torch.zeros(4, 64)}
+    router = {ROUTER: torch.zeros(4, 64)}
     for extra, options in ((router, {}), ({}, {"num_experts": 4}), ({}, {"shard": range(2, 4)})):
         with pytest.raises(ValueError, match=r"experts\.3\.gate_proj"):
             load(checkpoint() | extra, **options)

@@ -1,4 +1,4 @@
-"""Writes the files in this folder with the real exporters, which are too heavy for CI. It needs no GPU.
+"""Writes this folder's linear layers with the real exporters, which are too heavy for CI. It needs no GPU.
 
     pip install nvidia-modelopt==0.49.0 comfy-kitchen==0.2.44 torchao==0.18.0 diffusers transformers
     python tests/nvfp4/checkpoint_files/write.py

@@ -139,7 +139,10 @@ def _routed_experts(checkpoint: Checkpoint, prefix: str) -> int:
     """The rows of the router beside the experts, or 0. Nothing else shows that the last expert is missing."""
     if not f".{prefix}".endswith(".experts."):
         return 0
-    router = find(checkpoint, prefix.removesuffix("experts.") + "gate.").tensors.get("weight")
+    try:
+        router = find(checkpoint, prefix.removesuffix("experts.") + "gate.").tensors.get("weight")
+    except (FileNotFoundError, ValueError):  # only the experts' own files and tensors need be at hand
+        return 0
     return router.shape[0] if router and len(router.shape) == 2 else 0
 
 

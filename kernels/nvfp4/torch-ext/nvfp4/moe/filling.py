@@ -93,7 +93,10 @@ class PlainWeights:
         return Expert(gate[0] if gate else None, up, down)
 
     def _quantize(self, name: str, index: int) -> Projection:
-        weight = at_most_float32(self._weights[name][index].detach()).to(self.device).contiguous()
+        weight = self._weights[name][index].detach()
+        if weight.is_meta:
+            raise ValueError(f"{name}[{index}] is on the meta device, so it has no values")
+        weight = at_most_float32(weight).to(self.device).contiguous()
         global_scale = global_scale_of(f"{name}[{index}]", weight)
         codes, scales = nvfp4_quantize(weight, global_scale, SfLayout.layout_linear)
         return Projection(codes, scales, 1 / global_scale)
