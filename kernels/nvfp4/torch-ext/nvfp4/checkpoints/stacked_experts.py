@@ -41,7 +41,8 @@ class StackedExperts:
             self._alphas[stack] = _stacked_alphas(tensors[f"{stack}_weight_scale_2"], held, parts)
 
     def read(self, expert: int, checks_values: bool = False) -> Expert:
-        index, projections = expert - self._first, []
+        index = expert - self._first
+        projections: list[Projection] = []
         for stack in STACKS:
             stored, alphas = self._tensors[f"{stack}_weight_scale"], self._alphas[stack][index]
             codes, scales = _transposed(self._tensors[stack], index), _transposed(stored, index)

@@ -159,8 +159,8 @@ class NVFP4Experts(nn.Module):
         except KeyError:  # a parametrization or sharding has moved one
             up = self.up_codes, self.up_scales, self.up_alpha_bits
             down = self.down_codes, self.down_scales, self.down_alpha_bits
-        options = self.activation, self.limit, self.shard.start, self.num_experts
-        return EXPERTS(Experts(x, topk_ids, topk_weights, *up, *down, *options, True))
+        activation, limit, first, total = self.activation, self.limit, self.shard.start, self.num_experts
+        return EXPERTS(Experts(x, topk_ids, topk_weights, *up, *down, activation, limit, first, total, True))
 
     def _index(self, id: int) -> int:
         check_integer("id", id)
