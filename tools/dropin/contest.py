@@ -39,6 +39,8 @@ class Contest:
     most_distance: float = 0.05
     # The stock model's output in float32, which judges instead where a model is so deep that rounding exceeds that.
     exact_output: Callable[[], Tensor] | None = None
+    # Runs our model, and gives the most that it alone took of the GPU's memory.
+    peak_bytes: Callable[[], int] | None = None
 
 
 def clock() -> float:
@@ -70,6 +72,8 @@ def hold(contest: Contest, skipped_settings: re.Pattern[str]) -> dict[str, Any]:
     peers = {name: {"us": seconds * 1e6} for name, seconds in times.items()}
     record: dict[str, Any] = {"us": ours * 1e6, "peers": peers, "failed_peers": failed}
     record["path"] = name_paths({path for path in paths if path})
+    if contest.peak_bytes:
+        record["peak_memory_bytes"] = contest.peak_bytes()
     if not paths:
         return record | {"wrong": f"{contest.kernel} never ran"}
     if not peers:
@@ -109,6 +113,8 @@ def _warm(entrant: Entrant) -> None:
 
 def describe(name: str, record: dict[str, Any]) -> str:
     line = f"{name:<52} {record['path']:<9}{record['us'] / 1e3:9.2f} ms a step"
+    if "peak_memory_bytes" in record:
+        line += f" in {record['peak_memory_bytes'] / 1e9:.1f} GB"
     line += "".join(f"  {setting} {timed['us'] / 1e3:.2f} ms" for setting, timed in record["peers"].items())
     line += "".join(f"  {setting} FAILED {failure}" for setting, failure in record["failed_peers"].items())
     if "wrong" in record:

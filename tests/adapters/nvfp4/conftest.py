@@ -12,11 +12,11 @@ def nvfp4(load_kernel, monkeypatch):
     """Installed for one test."""
     from transformers.quantizers import AutoHfQuantizer
 
-    from dropin.adapters.transformers.nvfp4 import assembly, registration, rounding, saving, stored
+    from dropin.adapters.transformers.nvfp4 import assembly, registration, rounding, saving, stored, stored_experts
 
     # For a model on a GPU, Transformers would fetch its own default kernels from the Hub.
     monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda *_, **__: None)
-    for module in (assembly, rounding, saving, stored):
+    for module in (assembly, rounding, saving, stored, stored_experts):
         monkeypatch.setattr(module, "load", load_kernel)
     for name in ("supports_quant_method", "merge_quantization_configs"):
         monkeypatch.setattr(AutoHfQuantizer, name, vars(AutoHfQuantizer)[name])

@@ -78,3 +78,25 @@ def edited(source, folder, tensors=None, **settings):
     save_file(state, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def written_by_compressed_tensors(model, folder, scheme, ignore=("lm_head",)):
+    pytest.importorskip("compressed_tensors")
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    apply_quantization_config(model, QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=list(ignore)))
+    for layer in (module for module in model.modules() if hasattr(module, "quantization_scheme")):
+        groups, scale = layer.weight.data.float().view(*layer.weight_scale.shape, -1), None
+        if hasattr(layer, "weight_global_scale"):
+            scale = layer.weight_global_scale.data = generate_gparam(groups.min(), groups.max())
+        if hasattr(layer, "input_global_scale"):
+            layer.input_global_scale.data.fill_(301.7)
+        numbers = layer.quantization_scheme.weights
+        layer.weight_scale.data.copy_(calculate_qparams(groups.amin(2), groups.amax(2), numbers, scale)[0])
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder, max_shard_size="6KB")
+    compressor.update_config(folder)
+    return folder

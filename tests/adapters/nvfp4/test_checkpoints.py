@@ -23,30 +23,8 @@ from .models import (
     load,
     logits_of,
     transformers,
+    written_by_compressed_tensors,
 )
-
-
-def written_by_compressed_tensors(source, folder, scheme, ignore=("lm_head",)):
-    pytest.importorskip("compressed_tensors")
-    from compressed_tensors.compressors import ModelCompressor
-    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
-
-    model = load(source)
-    apply_quantization_config(model, QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=list(ignore)))
-    for layer in (module for module in model.modules() if hasattr(module, "quantization_scheme")):
-        groups, scale = layer.weight.data.float().view(*layer.weight_scale.shape, -1), None
-        if hasattr(layer, "weight_global_scale"):
-            scale = layer.weight_global_scale.data = generate_gparam(groups.min(), groups.max())
-        if hasattr(layer, "input_global_scale"):
-            layer.input_global_scale.data.fill_(301.7)
-        numbers = layer.quantization_scheme.weights
-        layer.weight_scale.data.copy_(calculate_qparams(groups.amin(2), groups.amax(2), numbers, scale)[0])
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    model.save_pretrained(folder, max_shard_size="6KB")
-    compressor.update_config(folder)
-    return folder
 
 
 def without_dropin(folder, dequantize=True):
@@ -91,7 +69,7 @@ def test_modelopt_without_its_input_scales_or_its_config(nvfp4, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["NVFP4", "NVFP4A16"])
 def test_compressed_tensors_both_ways(nvfp4, llama, device, tmp_path, scheme):
-    folder = written_by_compressed_tensors(llama, tmp_path / "theirs", scheme, ["lm_head", "re:.*k_proj"])
+    folder = written_by_compressed_tensors(load(llama), tmp_path / "theirs", scheme, ["lm_head", "re:.*k_proj"])
     model = load(folder, device_map=device)
     layers = layers_of(nvfp4, model)
     assert len(layers) == 6 and (layers[UP].input_global_scale_bits is not None) == (scheme == "NVFP4")
@@ -108,12 +86,12 @@ def test_compressed_tensors_both_ways(nvfp4, llama, device, tmp_path, scheme):
 
 @pytest.mark.slow
 def test_other_schemes_go_to_transformers(nvfp4, llama, tmp_path, warnings):
-    folder = written_by_compressed_tensors(llama, tmp_path / "fp8", "FP8_DYNAMIC")
+    folder = written_by_compressed_tensors(load(llama), tmp_path / "fp8", "FP8_DYNAMIC")
     assert type(load(folder).hf_quantizer).__name__ == "CompressedTensorsHfQuantizer" and not warnings()
     with pytest.raises(ValueError, match=r"the weights of \w+ are not NVFP4"):
         load(folder, quantization_config=dropin.NVFP4Config())
 
-    folder = written_by_compressed_tensors(llama, tmp_path / "nvfp4", "NVFP4A16")
+    folder = written_by_compressed_tensors(load(llama), tmp_path / "nvfp4", "NVFP4A16")
     [group] = json.loads((folder / "config.json").read_text())["quantization_config"]["config_groups"].values()
     group["input_activations"] = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
     assert not layers_of(nvfp4, load(edited(folder, tmp_path / "w4a8", config_groups={"group_0": group})))

@@ -18,7 +18,6 @@ from .models import (
     UP,
     assert_computes_as_stock,
     assert_same_state,
-    edited,
     layers_of,
     load,
     saved,
@@ -120,23 +119,6 @@ def test_layers_swapped_by_hand_come_back_or_fail_loudly(nvfp4, llama, device, t
         with pytest.raises(RuntimeError, match="mismatched"):
             load(tmp_path)
     assert_same_state(load(tmp_path, quantization_config=dropin.NVFP4Config()), model)
-
-
-@pytest.mark.slow
-def test_experts_stay_or_are_refused(nvfp4, tmp_path, warnings):
-    folder = saved(tmp_path / "plain", "mixtral", num_local_experts=4)
-    model = load(folder, quantization_config=dropin.NVFP4Config(), experts_implementation="eager")
-    assert "of this model's weights, and stay in 16 bits" in warnings()
-    assert_computes_as_stock(nvfp4, model, products=2)
-    model.save_pretrained(tmp_path / "attention")
-    assert_same_state(load(tmp_path / "attention"), model)
-
-    expert = "model.layers.0.block_sparse_moe.experts.0.w1"
-    layer = model.model.layers[0].self_attn.o_proj
-    apart = {key: tensor.cpu() for key, tensor in layer.to_checkpoint(expert).items()} | {f"{expert}.weight": None}
-    for tensors in (apart, {"model.layers.0.mlp.experts.down_proj_weight_scale": torch.ones(1)}):
-        with pytest.raises(ValueError, match=r"mlp\.experts \(MixtralExperts\), and NVFP4 experts are not supported"):
-            load(edited(tmp_path / "attention", tmp_path / "experts", tensors))
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ...contest import Contest
-from . import language, sparse_attention, video
+from . import experts, language, sparse_attention, video
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ def cases() -> dict[str, ModelCase]:
         "llama-1b-nvfp4-4k": partial(language.quantised, language.LLAMA_1B, 4096),
         "llama-1b-nvfp4-32k": partial(language.quantised, language.LLAMA_1B, 32768),
         "llama-8b-nvfp4-compiled": partial(language.quantised, language.LLAMA_8B, 512, compiled=True),
+        "qwen3-30b-a3b-nvfp4": partial(experts.quantised, experts.QWEN3_30B_A3B, 512),
         "deepseek-4-layers-32k": partial(language.patched, "flash-mla", language.DEEPSEEK_4_LAYERS, 32768),
         "dsa-4-layers-32k-prefill": partial(sparse_attention.continued, sparse_attention.DSA_4_LAYERS, 32768, 512),
         "dsa-4-layers-64k-decode": partial(sparse_attention.continued, sparse_attention.DSA_4_LAYERS, 65536, 1),

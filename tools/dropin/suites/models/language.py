@@ -38,11 +38,12 @@ _STATIC = {"cache_implementation": "static"}
 
 
 @dataclass(frozen=True)
-class _Generation:
+class Generation:
     model: Any
     prompt: Tensor
     backend: Backend = nullcontext
     options: dict[str, Any] = field(default_factory=dict)
+    tokens: int = field(default_factory=lambda: TIMED_TOKENS)
 
     def entrant(self) -> Entrant:
         return Entrant(self._time_step, self._logits)
@@ -56,8 +57,8 @@ class _Generation:
                 starts.append(clock())
             return scores
 
-        self._generate(start_once, TIMED_TOKENS)
-        return (clock() - starts[0]) / TIMED_TOKENS
+        self._generate(start_once, self.tokens)
+        return (clock() - starts[0]) / self.tokens
 
     def _logits(self) -> Tensor:
         """Random weights leave near ties, so every entrant is made to choose the same tokens."""
@@ -68,7 +69,7 @@ class _Generation:
             return torch.zeros_like(scores).index_fill(1, self.prompt.new_tensor([len(logits)]), 1)
 
         # As many as were timed, since a static cache of another length would be compiled for again.
-        self._generate(choose_next_id, TIMED_TOKENS)
+        self._generate(choose_next_id, self.tokens)
         return torch.cat(logits[1:])
 
     def _generate(self, see_scores: Callable[[Tensor, Tensor], Tensor], steps: int) -> None:
@@ -86,21 +87,21 @@ class _Generation:
 def patched(kernel: str, sizes: dict[str, Any], context: int, device: str) -> Contest:
     stock, prompt = model_and_prompt(sizes, context, device)
     ours = dropin.patch(copy.deepcopy(stock))
-    return Contest(kernel, _Generation(ours, prompt).entrant(), _eager_settings(stock, prompt))
+    return Contest(kernel, Generation(ours, prompt).entrant(), _eager_settings(stock, prompt))
 
 
 def quantised(sizes: dict[str, Any], context: int, device: str, compiled: bool = False) -> Contest:
     stock, prompt = model_and_prompt(sizes, context, device)
     _round_to_nvfp4(stock)
     dropin.install("transformers")
-    ours = _reloaded(stock, stock.dtype, quantization_config=dropin.NVFP4Config())
+    ours = reloaded(stock, stock.dtype, quantization_config=dropin.NVFP4Config())
     if not compiled:
-        return Contest("nvfp4", _Generation(ours, prompt).entrant(), _eager_settings(stock, prompt))
+        return Contest("nvfp4", Generation(ours, prompt).entrant(), _eager_settings(stock, prompt))
     # On a GPU, `generate` compiles the steps of a model with a static cache, and replays them from a CUDA graph.
-    our_entrant, stock_entrant = (_Generation(model, prompt, options=_STATIC).entrant() for model in (ours, stock))
+    our_entrant, stock_entrant = (Generation(model, prompt, options=_STATIC).entrant() for model in (ours, stock))
 
     def exact_output() -> Tensor:
-        return _Generation(_reloaded(stock, torch.float32), prompt).entrant().output()
+        return Generation(reloaded(stock, torch.float32), prompt).entrant().output()
 
     return Contest("nvfp4", our_entrant, {"SDPA compiled": stock_entrant}, exact_output=exact_output)
 
@@ -114,7 +115,7 @@ def model_and_prompt(sizes: dict[str, Any], context: int, device: str) -> tuple[
         return model.eval(), torch.randint(config.vocab_size, (1, context))
 
 
-def _reloaded(model: Any, dtype: torch.dtype, **options: Any) -> Any:
+def reloaded(model: Any, dtype: torch.dtype, **options: Any) -> Any:
     return type(model).from_pretrained(
         None,
         config=copy.deepcopy(model.config),
@@ -127,8 +128,8 @@ def _reloaded(model: Any, dtype: torch.dtype, **options: Any) -> Any:
 
 
 def _eager_settings(model: Any, prompt: Tensor) -> dict[str, Entrant]:
-    settings = {name: _Generation(model, prompt, backend) for name, backend in BACKENDS.items()}
-    settings["SDPA static cache"] = _Generation(model, prompt, options=_STATIC | {"disable_compile": True})
+    settings = {name: Generation(model, prompt, backend) for name, backend in BACKENDS.items()}
+    settings["SDPA static cache"] = Generation(model, prompt, options=_STATIC | {"disable_compile": True})
     return {name: generation.entrant() for name, generation in settings.items()}
 
 

@@ -2,7 +2,7 @@
 
 `schemes` tells which stored configs mean NVFP4, and `registration` leads those to `quantizer`. That gets its layers
 from `stored` if the checkpoint holds them, and else from `rounding`. `assembly` puts them in the model, and `saving`
-writes them.
+writes them. `experts` tells which experts can be in NVFP4, and `stored_experts` reads them.
 """
 
 from ....requirements import require_framework

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ....cached import load
+from .experts import weight_names
 
 # Children that most models call with one input. Where one does not, the kernel notices.
 _SIBLINGS = (
@@ -21,9 +22,7 @@ _SIBLINGS = (
 def vacate(model: Any, name: str, loads_bias: bool) -> None:
     """Have Transformers load no weight for this layer. It still gives the stand-in a device, and loads the bias."""
     linear = model.get_submodule(name)
-    dtype = linear.weight.dtype
-    del linear.weight
-    linear.register_buffer("weight", torch.empty(1, 1, dtype=dtype, device="meta"), persistent=False)
+    _stand_in(linear, "weight")
     # Or the stand-in would have the layer initialised, and a model's own code may zero a bias that is already loaded.
     linear._is_hf_initialized = loads_bias
     tied = model.all_tied_weights_keys
@@ -32,12 +31,29 @@ def vacate(model: Any, name: str, loads_bias: bool) -> None:
         model.config.tie_word_embeddings = model.config.get_text_config(decoder=True).tie_word_embeddings = False
 
 
+def vacate_experts(experts: nn.Module) -> None:
+    for name in weight_names(experts):
+        _stand_in(experts, name)
+
+
+def _stand_in(module: nn.Module, name: str) -> None:
+    weight = getattr(module, name)
+    delattr(module, name)
+    module.register_buffer(name, weight.new_empty([1] * weight.ndim), persistent=False)
+
+
 def replace(model: nn.Module, name: str, layer: Any) -> None:
     """The layer takes over the device, dtype, bias and Accelerate's hook of the `nn.Linear` that stood there."""
     linear: Any = model.get_submodule(name)
-    layer.to(linear.weight.device, linear.weight.dtype).train(linear.training)
+    layer.to(linear.weight.device, linear.weight.dtype)
     layer.bias = linear.bias
-    if hook := getattr(linear, "_hf_hook", None):
+    substitute(model, name, layer)
+
+
+def substitute(model: nn.Module, name: str, layer: nn.Module) -> None:
+    stock = model.get_submodule(name)
+    layer.train(stock.training)
+    if hook := getattr(stock, "_hf_hook", None):
         from accelerate.hooks import add_hook_to_module
 
         add_hook_to_module(layer, hook)

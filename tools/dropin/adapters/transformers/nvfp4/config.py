@@ -13,11 +13,12 @@ METHOD = "dropin-nvfp4"
 
 @register_quantization_config(METHOD)
 class NVFP4Config(QuantizationConfigMixin):
-    """For `from_pretrained`: quantise the linear layers' weights as they load, unless the checkpoint is in NVFP4.
+    """For `from_pretrained`: quantise linear layers and experts as they load, unless the checkpoint is in NVFP4.
 
     Args:
         modules_to_not_convert: further layers to leave in 16 bits, as names, their endings or regular expressions.
-            The output head, tied layers and the routers of experts always stay.
+            The output head, tied layers and the routers of experts always stay. NVFP4 experts have no gradients, so
+            name "experts" here to fine-tune.
         weight_only: leave the inputs in 16 bits even if an NVFP4 checkpoint has scales for them.
     """
 

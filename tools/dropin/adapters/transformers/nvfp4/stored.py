@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import safe_open
 from torch import nn
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import WeightConverter, WeightRenaming, apply_renamings, rename_source_key
 
 from ....cached import load
+from .experts import find_experts, form_of
+from .stored_experts import EXPERTS_KEY, MEMBER, StoredExperts, load_own_state
 
 # Experts that are one parameter have their scales beside it, as in `gate_up_proj_weight_scale`.
 _SIGN = re.compile(r"(.+)[._](weight_packed|weight_scale|weight_scale_2|weight_global_scale|alpha_bits)")
@@ -20,7 +22,6 @@ _SIGN = re.compile(r"(.+)[._](weight_packed|weight_scale|weight_scale_2|weight_g
 class StoredLayer(NamedTuple):
     name: str  # in the checkpoint
     files: dict[str, str]  # of each of its keys
-    renamed_keys: list[str]  # as Transformers reports them, but for the base model's prefix
 
     def read(self, linear: nn.Linear, weight_only: bool) -> Any:
         """On the CPU."""
@@ -44,22 +45,23 @@ class StoredLayer(NamedTuple):
         return layer
 
     def _from_state(self, linear: nn.Linear) -> Any:
-        """As `save_pretrained` writes a layer that was put in a model by hand."""
-        state = {}
-        for key, file in self.files.items():
-            with safe_open(file, "pt") as tensors:
-                state[key.removeprefix(f"{self.name}.")] = tensors.get_tensor(key)
-        options = "bias" in state, "input_global_scale_bits" in state, "cpu"
-        layer = load("nvfp4").NVFP4Linear(linear.in_features, linear.out_features, *options)
-        try:
-            layer.load_state_dict(state)
-        except RuntimeError as error:
-            raise ValueError(f"the checkpoint's {self.name} does not load: {error}") from None
+        options = (f"{self.name}.{part}" in self.files for part in ("bias", "input_global_scale_bits"))
+        layer = load("nvfp4").NVFP4Linear(linear.in_features, linear.out_features, *options, "cpu")
+        load_own_state(layer, self.name, self.files)
         return layer
 
 
-def find_stored_layers(model: Any, files: Sequence[str], conversions: Sequence[Any]) -> dict[str, StoredLayer]:
-    """By their names in the model. Those of a part that the model lacks, such as a head, are left out."""
+class Stored(NamedTuple):
+    """By their names in the model."""
+
+    layers: dict[str, StoredLayer]
+    experts: dict[str, StoredExperts]
+    # Matches their keys as Transformers would report them.
+    reported_keys: str
+
+
+def find_stored(model: Any, files: Sequence[str], conversions: Sequence[Any]) -> Stored:
+    """Those of a part that the model lacks, such as a head, are left out."""
     located = _locate(files)
     by_owner: dict[str, dict[str, str]] = defaultdict(dict)
     for key, file in located.items():
@@ -76,20 +78,40 @@ def find_stored_layers(model: Any, files: Sequence[str], conversions: Sequence[A
             return key, False
         return renamed, converted_by is not None
 
-    layers = {}
-    signs = (match for key in located if (match := _SIGN.fullmatch(key)) and in_model(key)[0] not in state)
-    for name, sign in {match[1]: match[0] for match in signs}.items():
+    def is_loaded_outside(key: str, owner: str) -> bool:
+        target = in_model(key)[0]
+        return target in state and not target.startswith(f"{owner}.")
+
+    layers, experts, reported = {}, {}, []
+    stacks = find_experts(model)
+    signs = {key: match[1] for key in located if (match := _SIGN.fullmatch(key))}
+    for name, sign in {match[1]: key for key in signs if (match := EXPERTS_KEY.fullmatch(key))}.items():
+        renamed = apply_renamings(f"{name}.", renamings).removesuffix(".")
+        owner = next((each for each in _spellings(renamed, model.base_model_prefix) if each in stacks), None)
+        if owner is None or in_model(sign)[0] in state:
+            continue
+        if isinstance(form := form_of(stacks[owner]), str):
+            raise ValueError(f"the checkpoint holds {sign}, but the model's {owner} cannot be in NVFP4: {form}")
+        keys = by_owner[name]
+        # Laguna keeps its router's bias among them.
+        own = {key: file for key, file in keys.items() if not is_loaded_outside(key, owner)}
+        experts[owner] = StoredExperts(name, own, form, is_alone=len(own) == len(keys))
+        for key in own:
+            signs.pop(key, None)
+        reported.append(rf"{re.escape(renamed)}\.{MEMBER}")
+    for name, sign in {name: key for key, name in signs.items() if in_model(key)[0] not in state}.items():
         target, is_converted = in_model(f"{name}.weight")
         owner = target.removesuffix(".weight")
         if target in state and not is_converted and is_plain_linear(modules.get(owner)):
-            renamed_keys = [rename_source_key(key, renamings, converters)[0] for key in by_owner[name]]
-            layers[owner] = StoredLayer(name, by_owner[name], renamed_keys)
+            layers[owner] = StoredLayer(name, by_owner[name])
+            reported += [re.escape(rename_source_key(key, renamings, converters)[0]) for key in by_owner[name]]
         elif holder := _holder(owner, modules, model.base_model_prefix):
             kind = type(modules[holder]).__name__
-            what = "NVFP4 experts are not supported" if "expert" in name else "only a whole nn.Linear can be in NVFP4"
+            what = "its experts must each be a layer" if holder in stacks else "only a whole nn.Linear can be in NVFP4"
             raise ValueError(f"the checkpoint holds {sign}, for the model's {holder} ({kind}), and {what}")
     _check_ties(model.all_tied_weights_keys, layers, (in_model(key)[0] for key in located))
-    return layers
+    # One pattern with the experts first, or searching it for each of their 100,000 keys would take minutes.
+    return Stored(layers, experts, rf"(?:^|\.)(?:{'|'.join(reported)})$")
 
 
 def _check_ties(tied: Mapping[str, str], layers: Iterable[str], keys: Iterable[str]) -> None:
@@ -118,9 +140,13 @@ def _locate(files: Iterable[str]) -> dict[str, str]:
     return located
 
 
+def _spellings(name: str, base_prefix: str) -> tuple[str, str, str]:
+    return name, name.removeprefix(f"{base_prefix}."), f"{base_prefix}.{name}"
+
+
 def _holder(name: str, modules: Mapping[str, nn.Module], base_prefix: str) -> str | None:
     """The module whose own parameters would go without these weights."""
-    for spelling in (name, name.removeprefix(f"{base_prefix}."), f"{base_prefix}.{name}"):
+    for spelling in _spellings(name, base_prefix):
         while spelling and spelling not in modules:
             spelling = spelling.rpartition(".")[0]
         if spelling and list(modules[spelling].parameters(recurse=False)):
