@@ -108,7 +108,7 @@ def without(prefix):
         (without(f"{EXPERTS}.2."), {}, r"no .*experts\.2\.gate_proj"),
         ({f"{EXPERTS}.1.up_proj.bias": torch.ones(48)}, {}, r"experts\.1\.up_proj\.bias"),
         ({f"{EXPERTS}.bias": torch.ones(48)}, {}, r"experts\.bias"),
-        ({}, {"num_experts": 2}, r"experts\.2\."),
+        ({f"{EXPERTS}.3.up_proj.weight_scale": torch.ones(1)}, {}, r"experts\.3\..*num_experts is 3"),
         ({}, {"moe_intermediate_size": 16}, "experts has intermediate_size=48, but the model's has 16"),
         ({}, {"hidden_act": "gelu"}, r"holds .*experts\.\d.*activation of Qwen3MoeExperts is none of"),
         ({}, {"dtype": torch.float32}, "need a dtype of bfloat16 or float16, got torch.float32"),

@@ -14,7 +14,7 @@ def form(kind, name, *arguments, **settings):
     folder = transformers.models.auto.configuration_auto.model_type_to_module_name(kind)
     experts_class = getattr(importlib.import_module(f"transformers.models.{folder}.modeling_{folder}"), name)
     config = transformers.AutoConfig.for_model(kind)
-    vars(config).update(settings)
+    config.update(settings)
     with torch.device("meta"):
         [experts] = find_experts(experts_class(config, *arguments).bfloat16()).values()
     return form_of(experts)
@@ -24,7 +24,7 @@ def form(kind, name, *arguments, **settings):
 def test_activations_and_limits_are_recognised():
     sizes = {"num_experts": 2, "moe_intermediate_size": 16}
     assert form("gemma4_text", "Gemma4TextExperts", **sizes)[3:] == (True, "gelu_tanh", None)
-    assert form("nemotron_h", "NemotronHExperts")[3:] == (False, "relu2", None)
+    assert form("nemotron_h", "NemotronHExperts", moe_intermediate_size=16)[3:] == (False, "relu2", None)
     assert form("deepseek_v4", "DeepseekV4Experts", swiglu_limit=10.0)[3:] == (True, "silu", 10.0)
     assert form("bailing_hybrid", "BailingHybridExperts", 0, swiglu_limits=[0])[3:] == (True, "silu", None)
 

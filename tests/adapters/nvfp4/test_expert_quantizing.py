@@ -42,6 +42,10 @@ def test_each_projection_gets_its_own_scale(nvfp4, device, tmp_path, warnings):
             "nemotron_h",
             {"layers_block_type": ["moe"], "n_routed_experts": 2, "moe_shared_expert_intermediate_size": 16},
         ),
+        (
+            "deepseek_v4",
+            {"n_routed_experts": 2, "swiglu_limit": 0.25, "q_lora_rank": 16, "o_lora_rank": 16, "o_groups": 1},
+        ),
         ("granitemoe", {"num_local_experts": 2}),  # stacked in its files, under other names
         ("aria_text", {"moe_num_experts": 2, "moe_topk": 2}),  # transposed
         ("laguna", {"num_experts": 2, "mlp_layer_types": ["sparse"], "shared_expert_intermediate_size": 16}),
@@ -61,6 +65,7 @@ def test_other_layouts(nvfp4, device, tmp_path, kind, settings):
     loaded, report = load(tmp_path / "ours", output_loading_info=True)
     assert not any(report.values())
     assert_same_state(loaded, model)
+    assert repr(loaded.get_submodule(name)) == repr(experts)
 
 
 @pytest.mark.slow
@@ -71,14 +76,34 @@ def test_other_layouts(nvfp4, device, tmp_path, kind, settings):
         ({"hidden_act": "gelu"}, [], {}, "the activation of MixtralExperts is none of"),
         ({"intermediate_size": 24}, [], {}, "32 and 24, are not both multiples of 16"),
         ({}, [], {"dtype": torch.float32}, "need a dtype of bfloat16 or float16"),
-        ({}, [], {"device_map": {EXPERTS: "disk", "": 0 if torch.cuda.is_available() else "cpu"}}, "offloads them"),
     ],
 )
 def test_experts_that_stay(nvfp4, device, tmp_path, warnings, settings, patterns, options, warning):
-    plain, options = mixture("mixtral", **settings), options | {"offload_folder": tmp_path / "offloaded"}
+    plain = mixture("mixtral", **settings)
     model = quantised(plain, tmp_path, *patterns, ".*[qkv]_proj", experts_implementation="eager", **options)
     assert not experts_of(nvfp4, model) and warning in warnings() and bool(warning) == bool(warnings())
     assert distance(logits_of(model), logits_of(plain)) < 0.2  # o_proj is rounded
+
+
+@pytest.mark.slow
+def test_offloaded_experts_stay(nvfp4, device, tmp_path, warnings):
+    plain, place = mixture("mixtral"), 0 if device == "cuda" else "cpu"
+    leaves = [name for name, module in plain.named_modules() if not list(module.children()) and EXPERTS not in name]
+    options = {"device_map": dict.fromkeys(leaves, place) | {EXPERTS: "disk"}, "offload_folder": tmp_path / "offloaded"}
+    model = quantised(plain, tmp_path, ".*[qkv]_proj", experts_implementation="eager", **options)
+    assert not experts_of(nvfp4, model) and "device_map offloads them to 'disk'" in warnings()
+    assert distance(logits_of(model), logits_of(plain)) < 0.2
+
+
+@pytest.mark.slow
+def test_gradients_flow_only_if_the_experts_are_named(device, tmp_path):
+    tokens = torch.tensor([[5, 1]], device=device)
+    model = quantised(mixture("mixtral"), tmp_path, "experts", ".*[qkv]_proj")
+    model(tokens, labels=tokens).loss.backward()
+    assert model.model.embed_tokens.weight.grad.any()
+    model = load(tmp_path, quantization_config=dropin.NVFP4Config([".*self_attn"]))
+    with pytest.raises(NotImplementedError, match="NVFP4 experts have no gradients"):
+        model(tokens, labels=tokens).loss.backward()
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Which of a model's modules hold stacked experts, and whether `NVFP4Experts` computes what they do."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from transformers.integrations import moe
 
 from .schemes import NUMBERS
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": nn.functional.silu,
     "gelu_tanh": partial(nn.functional.gelu, approximate="tanh"),
     "relu2": lambda values: values.relu().square(),

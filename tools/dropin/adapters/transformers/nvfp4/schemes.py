@@ -5,7 +5,7 @@ from typing import Any
 
 MODELOPT, COMPRESSED_TENSORS = "modelopt", "compressed-tensors"
 FORMAT = "nvfp4-pack-quantized"
-NUMBERS = {"num_bits": 4, "type": "float", "group_size": 16}
+NUMBERS: dict[str, Any] = {"num_bits": 4, "type": "float", "group_size": 16}
 _ALGORITHMS = ("NVFP4", "W4A16_NVFP4")
 
 

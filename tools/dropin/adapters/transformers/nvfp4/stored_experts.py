@@ -53,7 +53,7 @@ def load_own_state(module: torch.nn.Module, name: str, files: dict[str, str]) ->
 
 
 def _read(files: dict[str, str]) -> dict[str, torch.Tensor]:
-    state = {}
+    state: dict[str, torch.Tensor] = {}
     for file in set(files.values()):
         with safe_open(file, "pt") as tensors:
             state |= {key: tensors.get_tensor(key) for key in files if files[key] == file}
