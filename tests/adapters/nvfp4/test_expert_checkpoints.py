@@ -121,6 +121,14 @@ def test_what_cannot_be_honoured_is_refused(tmp_path, tensors, options, message)
         load(edited(QWEN, tmp_path, tensors), **options)
 
 
+def test_experts_under_a_name_that_the_model_lacks(nvfp4, tmp_path):
+    """DeepSeek-V3's checkpoints hold one more layer than its model."""
+    further = {key.replace("layers.0", "layers.1"): each for key, each in tensors_in(QWEN).items() if EXPERTS in key}
+    assert_same_state(load(edited(QWEN, tmp_path / "further", further)), load(QWEN))
+    with pytest.raises(ValueError, match=rf"holds model\.layers\.1\..* fits no module, and nothing for {EXPERTS}"):
+        load(edited(QWEN, tmp_path / "moved", further | without(EXPERTS)))
+
+
 def test_llama_4s_experts_are_refused(tmp_path):
     """They weight their inputs, not their outputs."""
     mixture("llama4_text", num_local_experts=3, intermediate_size_mlp=48, head_dim=16).save_pretrained(tmp_path)

@@ -109,6 +109,12 @@ def find_stored(model: Any, files: Sequence[str], conversions: Sequence[Any]) ->
             kind = type(modules[holder]).__name__
             what = "its experts must each be a layer" if holder in stacks else "only a whole nn.Linear can be in NVFP4"
             raise ValueError(f"the checkpoint holds {sign}, for the model's {holder} ({kind}), and {what}")
+    placed = {key for layer in layers.values() for key in layer.files}
+    if strays := [key for key in signs if "expert" in key and key not in placed]:
+        # They may belong to a layer that the model lacks. If not, its experts would get random weights.
+        filled = {in_model(key)[0].rpartition(".")[0] for key in located}
+        if empty := [name for name in stacks if name not in experts and name not in filled]:
+            raise ValueError(f"the checkpoint holds {strays[0]}, which fits no module, and nothing for {empty[0]}")
     _check_ties(model.all_tied_weights_keys, layers, (in_model(key)[0] for key in located))
     # One pattern with the experts first, or searching it for each of their 100,000 keys would take minutes.
     return Stored(layers, experts, rf"(?:^|\.)(?:{'|'.join(reported)})$")
