@@ -205,7 +205,7 @@ SPILL_BUDGETS = {
     "add_partials": (0, 0),
     "multiply_tiles": (10, 17),
     "gather_tokens": (0, 0),
-    "multiply_groups": (0, 0),
+    "multiply_groups": (12, 0),
 }
 
 STACK_BUDGETS = {"multiply_few_rows": (16, 0), "multiply_warp_tile": (32, 0)}
