@@ -15,6 +15,7 @@ ARCHITECTURES ?= sm80 sm86 sm89
 CHARTED := prefill-h.* sparse-b(2|128)-h128-d576-k2048 sparse-.*k128.* dense-b128-.*k varlen-.*-kv32-d128
 CHARTED += (qwen|llama)-(b.*k|ragged|ragged-fp8) (forward|train)-.* block-mean topk-mask
 CHARTED += m(1|16)-n28672-.* m(256|35328|32760)-.* prefill-8x2048-d6144 decode-b(1|256)-d6144
+CHARTED += moe-.* logits-.* topk-(prefill|decode)-.*
 
 BIN := $(VENV)/bin
 READY := $(VENV)/installed
