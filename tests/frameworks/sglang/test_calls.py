@@ -53,7 +53,8 @@ def test_ours_takes_every_call_that_sglang_makes():
         "vsa.video_sparse_attn",
         "flashinfer.mm_fp4",
     } <= called
-    assert {path for path in CURRENT if path.startswith("sglang.")} <= {target.rpartition(".")[0] for target in called}
+    replaced = {path for path in CURRENT if path.startswith("sglang.") and not ALIASES[path].hook}
+    assert replaced <= {target.rpartition(".")[0] for target in called}
 
 
 def test_ours_takes_every_call_of_the_indexer_in_libraries_that_are_not_loaded():

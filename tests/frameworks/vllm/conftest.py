@@ -24,6 +24,8 @@ os.environ.update(
     CUDA_VISIBLE_DEVICES="",
     VLLM_CACHE_ROOT=_SCRATCH.name,
     VLLM_USE_FLASHINFER_SAMPLER="0",
+    VLLM_USE_FUSED_MOE_GROUPED_TOPK="0",
+    VLLM_DISABLE_SHARED_EXPERTS_STREAM="1",
     # Warming up would sample with a kernel that insists on a GPU.
     VLLM_CPU_CI_ENV="1",
     # Nothing may leave this machine.
@@ -45,3 +47,15 @@ def checkpoint(tmp_path_factory):
     from .model import Checkpoint
 
     return Checkpoint(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def one_rank(tmp_path_factory):
+    from vllm import distributed
+    from vllm.config import VllmConfig, set_current_vllm_config
+
+    with set_current_vllm_config(VllmConfig()):
+        distributed.init_distributed_environment(1, 0, f"file://{tmp_path_factory.mktemp('rank')}/store", 0, "gloo")
+        distributed.ensure_model_parallel_initialized(1, 1)
+        yield
+    distributed.cleanup_dist_env_and_memory()

@@ -20,6 +20,7 @@ sys.modules.update({name: ModuleType(name) for name in _EXTENSIONS})
 
 class HostPlatform(import_module("vllm.platforms.cuda").CudaPlatformBase):
     device_type, dispatch_key, dist_backend = "cpu", "CPU", "gloo"
+    simple_compile_backend = "eager"
 
     @classmethod
     def get_device_capability(cls, device_id=0):

@@ -2,43 +2,19 @@
 
 import pytest
 import torch
-from vllm import distributed, envs
+from vllm import envs
 from vllm.compilation.caching import compute_env_and_config_hashes
 from vllm.config import KernelConfig, LoadConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
-from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
-from vllm.model_executor.layers.quantization.modelopt import ModelOptNvFp4Config
 from vllm.model_executor.model_loader.reload import direct
 
 import dropin
 
 from ..nvfp4_weights import Weight, assert_is_product
+from .quantization import METHODS
 
 OURS = "DropinNvFp4LinearKernel"
-FP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16, "symmetric": True}
-
-
-def compressed_tensors(inputs):
-    group = {"targets": ["Linear"], "weights": FP4, "input_activations": inputs}
-    return CompressedTensorsConfig.from_config({"format": "nvfp4-pack-quantized", "config_groups": {"group": group}})
-
-
-METHODS = {
-    "modelopt": lambda: ModelOptNvFp4Config("NVFP4", True),
-    "modelopt, weights only": lambda: ModelOptNvFp4Config("W4A16_NVFP4", True),
-    "compressed-tensors": lambda: compressed_tensors(FP4 | {"dynamic": "local"}),
-    "compressed-tensors, weights only": lambda: compressed_tensors(None),
-}
-
-
-@pytest.fixture(scope="module")
-def one_rank(tmp_path_factory):
-    with set_current_vllm_config(VllmConfig()):
-        distributed.init_distributed_environment(1, 0, f"file://{tmp_path_factory.mktemp('rank')}/store", 0, "gloo")
-        distributed.ensure_model_parallel_initialized(1, 1)
-        yield
-    distributed.cleanup_dist_env_and_memory()
 
 
 def loaded(method, weights, dtype=torch.bfloat16):
@@ -68,7 +44,7 @@ def test_a_fused_layer_with_a_bias(one_rank, method, depth, factors, dtype):
     layer = loaded(method, weights, dtype or torch.bfloat16)
     x = torch.randn(2, 3, depth).to(layer.params_dtype)
     assert_is_product(layer(x)[0], x, weights, layer.bias)
-    assert layer.weight.shape == (160, 64)
+    assert layer.weight.shape == (160, depth // 2)
     with pytest.raises(ValueError, match="codes"):
         layer(x[..., :-16])
 

@@ -26,6 +26,7 @@ _CONVOLUTION_CONSTANTS = (
 )
 _CACHE_WRITERS = ("fused_draft_extend_sconv_cache", "fused_gather_scatter_to_sconv_cache")
 _SCONV_PATH = "sglang.kernels.ops.mamba.inkling_sconv_triton"
+_QUANTIZATION = "sglang.srt.layers.quantization"
 
 ALIASES = {
     "sglang.kernels.ops.attention.decode_attention": Alias("lean-attention", _DECODE, _DECODE_DEFAULTS, stand_in=True),
@@ -38,11 +39,15 @@ ALIASES = {
         moved_to=_SCONV_PATH,
     ),
     "sglang.srt.models.inkling_common.sconv": Alias("sconv", _CACHE_WRITERS, stand_in=True),
-    "sglang.srt.layers.quantization.marlin_utils_fp4": Alias(
+    f"{_QUANTIZATION}.marlin_utils_fp4": Alias(
         "nvfp4",
         overrides={
             "prepare_nvfp4_layer_for_marlin": imported_later("sglang.nvfp4", "preparing"),
             "apply_fp4_marlin_linear": imported_later("sglang.nvfp4", "applying"),
         },
+    ),
+    f"{_QUANTIZATION}.modelopt_quant": Alias("nvfp4", hook=imported_later("sglang.experts", "serve_modelopt")),
+    f"{_QUANTIZATION}.compressed_tensors.schemes.compressed_tensors_w4a16_nvfp4_moe": Alias(
+        "nvfp4", hook=imported_later("sglang.experts", "serve_compressed_tensors")
     ),
 }

@@ -38,7 +38,9 @@ _FP8_LEFT = {
     "flash_mla_with_kvcache_fp8": (*_ALL_LEFT, wide_fp8_decodes(_adapter("gates", "has_fp8_decode"))),
     "get_mla_metadata_dense_fp8": (_adapter("gates", "fp8_schedule_is_left"),),
 }
-_SCHEMES = "vllm.model_executor.layers.quantization.compressed_tensors.schemes"
+_QUANTIZATION = "vllm.model_executor.layers.quantization"
+_SCHEMES = f"{_QUANTIZATION}.compressed_tensors.schemes"
+_MOE_METHODS = f"{_QUANTIZATION}.compressed_tensors.compressed_tensors_moe"
 
 ALIASES = {
     "vllm.third_party.flashmla.flash_mla_interface": Alias("flash-mla", _ATTENTION, left=_LEFT, whole=True),
@@ -69,4 +71,8 @@ ALIASES = {
         hook=_adapter("nvfp4", "separate_compiled_graphs"),
     ),
     f"{_SCHEMES}.compressed_tensors_w4a4_nvfp4": Alias("nvfp4", hook=_adapter("nvfp4", "keep_scales_of_parts")),
+    f"{_QUANTIZATION}.modelopt": Alias("nvfp4", hook=_adapter("experts", "serve_modelopt")),
+    f"{_MOE_METHODS}.compressed_tensors_moe_w4a4_nvfp4": Alias(
+        "nvfp4", hook=_adapter("experts", "serve_compressed_tensors")
+    ),
 }

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..fallback import note_fallback, wrong_device
-from ..served_nvfp4 import BLOCK, arranged, padded_input
+from ..served_nvfp4 import BLOCK, arranged
 
 
 def preparing(nvfp4: ModuleType, original: Callable[..., None]) -> Callable[..., None]:
@@ -51,8 +51,7 @@ def applying(nvfp4: ModuleType, original: Callable[..., Tensor]) -> Callable[...
             return original(*tensors, size_n, size_k, bias, use_fp32_reduce, **others)
         if others:
             raise TypeError(f"dropin's apply_fp4_marlin_linear takes no {', '.join(others)}")
-        x, codes = padded_input(input, size_k), weight.view(torch.uint8)
-        return nvfp4.linear_fp4(x, codes, weight_scale, weight_global_scale, bias)
+        return nvfp4.linear_fp4(input, weight.view(torch.uint8), weight_scale, weight_global_scale, bias)
 
     return apply_fp4_marlin_linear
 

@@ -15,7 +15,7 @@ from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
 from ...cached import load
-from ..served_nvfp4 import arranged, factors_by_row, padded_input
+from ..served_nvfp4 import arranged, factors_by_row
 
 _NVFP4 = load("nvfp4")
 _LOGGER = init_logger("vllm.dropin")
@@ -41,7 +41,6 @@ class DropinNvFp4LinearKernel(linear.NvFp4LinearKernel):
             replace_parameter(layer, name, value)
 
     def apply_weights(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        x = padded_input(x, layer.input_size_per_partition)
         return _NVFP4.linear_fp4(x, layer.weight, layer.weight_scale, layer.row_factors, bias)
 
 
@@ -60,17 +59,23 @@ def choosing_ours(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _gives_way(chosen: Any, use_a16: bool) -> bool:
-    config = get_current_vllm_config_or_none()
     return (
         # On Hopper, vLLM puts Humming in Marlin's place.
         type(chosen) in (linear.MarlinNvFp4LinearKernel, linear.HummingNvFp4LinearKernel)
         and (use_a16 or chosen.executed_activation_key(kNvfp4Dynamic) is None)
         and linear._get_linear_backend(quantization="nvfp4_w4a16" if use_a16 else "nvfp4_w4a4") == "auto"
-        and not envs.VLLM_BATCH_INVARIANT
-        # The daemon of `vllm preload` loads no plugin, and has arranged the weights for vLLM's own choice.
-        and (config is None or config.load_config.load_format != "ipc_cache")
-        and DropinNvFp4LinearKernel.__name__ not in envs.VLLM_DISABLED_KERNELS
+        and not is_left_to_vllm(DropinNvFp4LinearKernel)
         and DropinNvFp4LinearKernel.is_supported()[0]
+    )
+
+
+def is_left_to_vllm(ours: type) -> bool:
+    config = get_current_vllm_config_or_none()
+    return (
+        envs.VLLM_BATCH_INVARIANT
+        or ours.__name__ in envs.VLLM_DISABLED_KERNELS
+        # The daemon of `vllm preload` loads no plugin, and has arranged the weights for vLLM's own choice.
+        or (config is not None and config.load_config.load_format == "ipc_cache")
     )
 
 
