@@ -3,6 +3,7 @@
 import importlib
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -38,6 +39,7 @@ def fp8_fp4_paged_mqa_logits(*args, **kwargs): return args[5]
 """,
 }
 Q, OPERANDS = ("q", None), ("kv", "weights", "start", "end")
+ROWS = torch.zeros(1, dtype=torch.int32)
 
 
 @pytest.fixture
@@ -77,15 +79,27 @@ def test_each_generations_options_keep_their_meaning(installed, echo, release):
         return deep_gemm.fp8_fp4_paged_mqa_logits(Q, *OPERANDS, "schedule", 9, *args, **kwargs)
 
     assert prefill(max_seqlen_k=8) == (False, 8)
-    assert decode(indices="rows") == (False, "rows")
+    assert decode(indices=ROWS) == (False, ROWS)
     if release != "newer":
         assert prefill() == (release != "older", 0)
         assert prefill(True) == prefill(clean_logits=True) == (True, 0)
         assert prefill(False, 8, torch.float32) == (False, 8)
-        assert decode(True, torch.float32, "rows") == (True, "rows")
+        assert decode(True, torch.float32, ROWS) == (True, ROWS)
     if release != "older":
-        assert prefill(1) == prefill(1, None) == (False, 1)
-        assert decode("rows") == (False, "rows")
+        assert prefill(1) == prefill(1, None) == prefill(np.int64(1), torch.zeros(8, 2)) == (False, 1)
+        assert decode(ROWS) == (False, ROWS)
+
+
+@pytest.mark.parametrize("option", [torch.tensor(8), torch.tensor([8]), 8.0], ids=repr)
+def test_a_width_of_an_unknown_type_goes_back(installed, echo, option):
+    with pytest.warns(UserWarning, match=r"dropin hands .*by position"):
+        assert installed("unsigned").fp8_fp4_mqa_logits(Q, *OPERANDS, option) == "theirs"
+
+
+@pytest.mark.parametrize("option", [1, np.int64(1), torch.tensor(1)], ids=repr)
+def test_decode_refuses_a_number_by_position(installed, echo, option):
+    with pytest.raises(NotImplementedError, match="by position"):
+        installed(None).fp8_fp4_paged_mqa_logits(Q, *OPERANDS, "schedule", 9, option)
 
 
 def test_the_forks_own_keywords_and_the_rest_of_it(installed, echo):

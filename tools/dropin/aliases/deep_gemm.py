@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from functools import wraps
-from types import ModuleType
+from numbers import Integral
+from types import ModuleType, NoneType
 from typing import Any
 
 from .alias import Alias, cuda_major
@@ -57,15 +58,26 @@ def float32_only(logits_dtype: Any) -> None:
         raise NotImplementedError(f"logits_dtype must be torch.float32, got {logits_dtype}")
 
 
-def _by_name(options: tuple, names: list[str], tensor_name: str) -> dict[str, Any]:
-    """The generations of `fp8_fp4_*` put their options in different places. Without `names`, the types tell which."""
+def _by_name(options: tuple, names: list[str], known: tuple[str, ...]) -> dict[str, Any]:
+    """The generations of `fp8_fp4_*` put their options in different places. Without `names`, the types tell which.
+
+    `known` are those that the function takes, with its one tensor last.
+    """
+    found = names[: len(options)] if names else [_name_by_type(option, known[-1]) for option in options]
+    if len(set(found).intersection(known)) < len(options):
+        raise NotImplementedError(f"ours cannot tell what the options by position mean, got {options}")
+    return dict(zip(found, options, strict=True))
+
+
+def _name_by_type(option: Any, tensor_name: str) -> str:
+    """Empty where the type tells nothing."""
     import torch
 
-    by_type = {bool: "clean_logits", int: "max_seqlen_k", torch.dtype: "logits_dtype"}
-    names = names or [by_type.get(type(option), tensor_name) for option in options]
-    if len(set(names)) < len(options):
-        raise NotImplementedError(f"ours cannot tell what the options by position mean, got {options}")
-    return dict(zip(names, options, strict=False))
+    if isinstance(option, torch.Tensor):
+        # A width in a tensor must not pass for a schedule, which ours does not read.
+        return tensor_name if (option.ndim == 1 if tensor_name == "indices" else option.numel() > 1) else ""
+    kinds = {bool: "clean_logits", Integral: "max_seqlen_k", torch.dtype: "logits_dtype", NoneType: tensor_name}
+    return next((name for kind, name in kinds.items() if isinstance(option, kind)), "")
 
 
 def _fp8_queries(q: Any) -> Any:
@@ -102,7 +114,7 @@ def _later_prefill(kernel: ModuleType, original: Any) -> Callable[..., Any]:
         logits_dtype: Any = None,
         schedule_meta: Any = None,
     ) -> Any:
-        given = _by_name(options, names, "schedule_meta")
+        given = _by_name(options, names, ("clean_logits", "max_seqlen_k", "logits_dtype", "schedule_meta"))
         float32_only(given.get("logits_dtype", logits_dtype))
         clean, width = given.get("clean_logits", clean_logits), given.get("max_seqlen_k", max_seqlen_k)
         ranges = (cu_seq_len_k_start, cu_seq_len_k_end)
@@ -130,7 +142,7 @@ def _later_decode(kernel: ModuleType, original: Any) -> Callable[..., Any]:
         logits_dtype: Any = None,
         indices: Any = None,
     ) -> Any:
-        given = _by_name(options, names, "indices")
+        given = _by_name(options, names, ("clean_logits", "logits_dtype", "indices"))
         float32_only(given.get("logits_dtype", logits_dtype))
         return kernel.fp8_paged_mqa_logits(
             _fp8_queries(q), kv_cache, weights, context_lens, block_table, schedule_meta, max_context_len,
