@@ -1,4 +1,5 @@
 import functools
+import gc
 import itertools
 import os
 from contextlib import ExitStack
@@ -10,10 +11,21 @@ import torch
 from dropin import loading
 from dropin.paths import available_paths, loaded_runtimes
 
+from .harness.processes import forking
+
 DEVICE = loading.choose_device()
 
 # Otherwise each worker that meets torch.compile starts a pool of compilers as large as the machine.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# For workers and subprocesses, whose idle threads would spin on each other's cores after every small product.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+if DEVICE == "cpu":
+    from .harness.shortcuts import skip_needless_work
+
+    skip_needless_work()
+    # Collect less often than every 700 objects, but not on a GPU, where garbage holds memory that others need.
+    gc.set_threshold(50_000)
 
 
 def pytest_addoption(parser):
@@ -66,6 +78,16 @@ def load_kernel(pytestconfig):
         return loading.load(name)
 
     return load
+
+
+@pytest.fixture(scope="session")
+def output_of_fork(tmp_path_factory):
+    """(module, *arguments) -> what it prints, in a process of its own with the interpreter off."""
+    # An empty cache, because a cached binary can hide a call to a function that Triton has removed.
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # a sixth of the time
+    with forking(environment) as output_of:
+        yield output_of
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,6 @@
 """Every kernel compiles for every target, within its memory. This proves neither results nor freedom from races."""
 
 import json
-import os
 from collections import defaultdict
 
 import pytest
@@ -11,7 +10,6 @@ from dropin.paths import paths_of
 from dropin.project import ROOT, kernel_names, python_name
 
 from .harness.discovery import cases_of
-from .harness.processes import output_of
 from .harness.targets import TARGETS
 
 TENSOR_MEMORY_COLUMNS = 512
@@ -29,11 +27,8 @@ BUILDS = [
 
 @pytest.mark.host
 @pytest.mark.parametrize(("kernel_name", "target", "wanted_path"), BUILDS)
-def test_compiles(kernel_name, target, wanted_path, tmp_path):
-    # An empty cache, because a cached binary can hide a call to a function that Triton has removed.
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # a sixth of the time
-    output = output_of("-m", "tests.harness.cross_compile", kernel_name, target, wanted_path, environment=environment)
+def test_compiles(output_of_fork, kernel_name, target, wanted_path):
+    output = output_of_fork("tests.harness.cross_compile", kernel_name, target, wanted_path)
     report = json.loads(output.splitlines()[-1])
 
     assert report["compiled"]

@@ -1,7 +1,6 @@
 """What a server does to every kernel's calls. Graph replay and static compilation are in test_parity.py."""
 
 import json
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -16,7 +15,6 @@ from dropin.problem import make_problem
 from dropin.project import kernel_names
 
 from .harness.discovery import cases_of, each_case
-from .harness.processes import output_of
 from .test_parity import assert_same_bits, run
 
 REPEATS = 200
@@ -84,8 +82,8 @@ def test_compiles_with_dynamic_sizes(load_kernel, compile_whole, device, path, k
 
 @pytest.mark.host
 @pytest.mark.parametrize("kernel_name", kernel_names())
-def test_changing_sizes_need_few_variants_and_plans(kernel_name):
-    output = output_of("-m", "tests.harness.sweep", kernel_name, environment=os.environ | {"TRITON_INTERPRET": "0"})
+def test_changing_sizes_need_few_variants_and_plans(output_of_fork, kernel_name):
+    output = output_of_fork("tests.harness.sweep", kernel_name)
     report, cases = json.loads(output.splitlines()[-1]), cases_of(kernel_name)
     for kind, table, most in (("variants", cases.BATCHED, MOST_VARIANTS), ("plans", cases.GROWING, MOST_PLANS)):
         assert {name.split("/")[0] for name in report[kind]} == set(table)

@@ -9,7 +9,7 @@ import torch
 from dropin.paths import watching_launches
 from dropin.project import kernel_names
 
-from .harness.processes import output_of, run_python
+from .harness.processes import forking, run_python
 
 COMPILING = {"TRITON_INTERPRET": "0"}
 
@@ -48,11 +48,16 @@ def test_bad_arguments(load_kernel, arguments, message):
         load_kernel("sconv").warm_up(pytest.fail, **{"up_to": 1} | arguments)
 
 
+@pytest.fixture(scope="module")
+def output_of_unrelated_fork():
+    """Forks of one server share its hash seed and its addresses, on which a key must not depend either."""
+    with forking(os.environ | COMPILING) as output_of:
+        yield output_of
+
+
 @pytest.mark.host(quick=True)  # without a GPU, the quick tier meets the Hopper paths only here
 @pytest.mark.parametrize("kernel_name", kernel_names())
-def test_the_disk_cache_does_not_depend_on_the_order_of_calls(kernel_name):
-    forward, backward = (
-        json.loads(output_of("-m", "tests.harness.cache_keys", kernel_name, order, environment=os.environ | COMPILING))
-        for order in ("forward", "backward")
-    )
+def test_the_disk_cache_does_not_depend_on_the_order_of_calls(output_of_fork, output_of_unrelated_fork, kernel_name):
+    forward = json.loads(output_of_fork("tests.harness.cache_keys", kernel_name, "forward"))
+    backward = json.loads(output_of_unrelated_fork("tests.harness.cache_keys", kernel_name, "backward"))
     assert forward and forward == backward

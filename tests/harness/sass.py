@@ -1,5 +1,6 @@
 """A compiled kernel's machine code."""
 
+import functools
 import re
 import subprocess
 import tempfile
@@ -7,6 +8,7 @@ import tempfile
 import triton
 
 
+@functools.cache
 def sass_of(binary):
     """All of it: Triton's own `asm["sass"]` stops after 64 KB."""
     return _dump(binary, "-sass")
