@@ -8,8 +8,12 @@ from dropin.suites.nvfp4.experts import Experts
 
 F16 = torch.float16
 
+trained = partial(Experts, 5, 2, 2, 64, 32, wide_ids=True, differentiated=True)
 PARITY = {
     "experts": Experts(5, 4, 2, 64, 32),
+    "experts-gradients": trained(),
+    "experts-gradients-wild": trained("wild", F16, "gelu_tanh", limit=0.7, first_expert=1),
+    "experts-gradients-ungated": trained(activation="relu2", is_gated=False, limit=1.5),
     "experts-wild-shard": Experts(
         30, 2, 3, 96, 160, "wild", F16, "gelu_tanh", limit=0.7, first_expert=1, wide_ids=True
     ),
@@ -34,7 +38,7 @@ GPU_PARITY = {
 }
 
 REPLAYED = ["experts-t1", "experts-skewed-t20", "experts-odd-blocks-t80", "experts-skewed-t700"]
-TRACED = ["experts"]
+TRACED = ["experts-gradients"]
 PROBED = {"probe-experts": Experts(3, 2, 2, 64, 32)}
 BATCHED = {"experts": lambda batch: Experts(batch, 32, 2, 64, 32)}
 GROWING = {"experts": lambda length: Experts(length, 8, 2, 64, 32)}

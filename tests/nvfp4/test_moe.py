@@ -103,13 +103,6 @@ def test_a_bad_option_is_named(nvfp4, draw, name, value):
         problem.call(nvfp4, **{name: value})
 
 
-def test_gradients_are_refused(nvfp4, draw):
-    problem = draw(replace(SMALL, tokens=1))
-    [out] = problem.call(nvfp4, x=problem.arguments["x"].requires_grad_())
-    with pytest.raises(NotImplementedError, match="no gradients"):
-        out.sum().backward()
-
-
 def test_the_peer_computes_the_same(nvfp4, device):
     with torch.device(device):
         workload = mixture(nvfp4, Experts(5, 3, 2, 128, 64))

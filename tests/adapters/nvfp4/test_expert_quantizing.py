@@ -96,14 +96,14 @@ def test_offloaded_experts_stay(nvfp4, device, tmp_path, warnings):
 
 
 @pytest.mark.slow
-def test_gradients_flow_only_if_the_experts_are_named(device, tmp_path):
+def test_gradients_flow_whether_or_not_the_experts_are_named(device, tmp_path):
     tokens = torch.tensor([[5, 1]], device=device)
     model = quantised(mixture("mixtral"), tmp_path, "experts", ".*[qkv]_proj")
     model(tokens, labels=tokens).loss.backward()
     assert model.model.embed_tokens.weight.grad.any()
     model = load(tmp_path, quantization_config=dropin.NVFP4Config([".*self_attn"]))
-    with pytest.raises(NotImplementedError, match="NVFP4 experts have no gradients"):
-        model(tokens, labels=tokens).loss.backward()
+    model(tokens, labels=tokens).loss.backward()
+    assert model.model.layers[0].post_attention_layernorm.weight.grad.any()  # whose output only the mixture reads
 
 
 @pytest.mark.slow

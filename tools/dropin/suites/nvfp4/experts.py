@@ -1,13 +1,13 @@
 """Calls of `experts_fp4`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from ...problem import Problem
+from ...problem import OUTPUT_GRADIENT, Problem
 from .cases import MOST_SCRATCH_BYTES, product_tolerance
 from .inputs import random_codes, random_scales, tile_scales
 
@@ -45,6 +45,7 @@ class Experts:
     first_expert: int = 0
     # Whether the ids are int64 and the weights have x's dtype, as in Transformers.
     wide_ids: bool = False
+    differentiated: bool = False
 
     def _routes(self) -> tuple[Tensor, Tensor]:
         shape, total = (self.tokens, self.k), self.experts + 2 * self.first_expert
@@ -72,7 +73,7 @@ class Experts:
             arguments |= zip(names, _projection(self.experts, *size), strict=True)
         options = {"activation": self.activation, "limit": self.limit, "first_expert": self.first_expert}
         options["total_experts"] = self.experts + 2 * self.first_expert if self.first_expert else None
-        return Problem(
+        problem = Problem(
             "experts_fp4",
             arguments | options,
             {"out": product_tolerance(self.dtype, roundings=2)},
@@ -81,3 +82,8 @@ class Experts:
             on_ampere=[{"ampere"}],
             most_scratch_bytes=MOST_SCRATCH_BYTES,
         )
+        if not self.differentiated:
+            return problem
+        problem.arguments[OUTPUT_GRADIENT] = torch.randn(self.tokens, self.hidden, dtype=self.dtype)
+        problem.outputs |= {"dx": product_tolerance(self.dtype), "dweights": product_tolerance(weights.dtype)}
+        return replace(problem, differentiated=["x", "topk_weights"], row_arguments=())

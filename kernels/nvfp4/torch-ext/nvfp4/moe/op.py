@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from .._ops import add_op_namespace_prefix, ops
 from .._runtime import AnyTensor, Operand, Operation, Paths, Plan, check_integer, check_number, check_strided
@@ -19,6 +20,7 @@ from ..operands import (
     with_adjacent_columns,
 )
 from ..product.scratch import Scratch
+from .gradients import differentiate
 from .layer import Layer, Projection
 
 ACTIVATIONS = ("silu", "gelu_tanh", "relu2")
@@ -114,11 +116,23 @@ def _plan(plan: Plan, call: Experts) -> Operand:
 def _trace(call: Experts) -> Tensor:
     _check(call)
     names = ("up_codes", "up_scales", "down_codes", "down_scales")
-    return ops.experts.default(*call._replace(**{name: as_bytes(getattr(call, name)) for name in names}))
+    weights = {name: as_bytes(getattr(call, name)) for name in names}
+    return ops.experts.default(
+        *call._replace(**weights, up_alpha=call.up_alpha.detach(), down_alpha=call.down_alpha.detach())
+    )
 
 
-def _refuse_gradients(ctx: Any, grad: Tensor) -> None:
-    raise NotImplementedError("NVFP4 experts have no gradients; detach their inputs, or call them under no_grad")
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    call = Experts(*inputs)
+    ctx.save_for_backward(*call[: Experts._fields.index("activation")])
+    ctx.options = call.activation, call.limit, call.first_expert
+
+
+@once_differentiable
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, ids, mix, *weights = (tensor.detach() for tensor in ctx.saved_tensors)
+    of_x, of_mix = ops.experts_backward.default(grad, x, ids, mix, weights, *ctx.options)
+    return of_x, None, of_mix, *[None] * (len(Experts._fields) - 3)
 
 
 EXPERTS = Operation(Experts, _plan, _trace, growing=("x", "topk_ids", "topk_weights"))
@@ -131,4 +145,15 @@ torch.library.define(
 )
 torch.library.impl(add_op_namespace_prefix("experts"), "default", lambda *call: EXPERTS.run(Experts(*call)))
 torch.library.register_fake(add_op_namespace_prefix("experts"), lambda x, *_: x.new_empty(x.shape))
-torch.library.register_autograd(add_op_namespace_prefix("experts"), _refuse_gradients)
+torch.library.register_autograd(add_op_namespace_prefix("experts"), _gradients, setup_context=_save)
+
+torch.library.define(
+    add_op_namespace_prefix("experts_backward"),
+    "(Tensor grad, Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor[] weights, str activation, float? limit, "
+    "SymInt first_expert) -> (Tensor, Tensor)",
+)
+torch.library.impl(add_op_namespace_prefix("experts_backward"), "default", differentiate)
+torch.library.register_fake(
+    add_op_namespace_prefix("experts_backward"),
+    lambda grad, x, ids, mix, *_: (x.new_empty(x.shape), mix.new_empty(mix.shape)),
+)

@@ -17,8 +17,7 @@ class NVFP4Config(QuantizationConfigMixin):
 
     Args:
         modules_to_not_convert: further layers to leave in 16 bits, as names, their endings or regular expressions.
-            The output head, tied layers and the routers of experts always stay. NVFP4 experts have no gradients, so
-            name "experts" here to fine-tune.
+            The output head, tied layers and the routers of experts always stay.
         weight_only: leave the inputs in 16 bits even if an NVFP4 checkpoint has scales for them.
     """
 

@@ -164,7 +164,7 @@ class NVFP4Quantizer(HfQuantizer):
 
     @property
     def is_trainable(self) -> bool:
-        """Gradients pass through the linear layers, so adapters can be trained."""
+        """Gradients pass through the layers, so adapters can be trained."""
         return True
 
     @property
