@@ -56,7 +56,7 @@ def why_not_loaded(layer: Any) -> str | None:
     if layer.params_dtype not in (torch.bfloat16, torch.float16):
         return f"its activations are {layer.params_dtype}"
     for name in "w13", "w2":
-        codes = getattr(layer, f"{name}_weight_packed", getattr(layer, f"{name}_weight", None))
+        codes: Any = getattr(layer, f"{name}_weight_packed", getattr(layer, f"{name}_weight", None))
         scales = getattr(layer, f"{name}_weight_scale")
         shape = (*scales.shape[:-1], scales.shape[-1] * BLOCK // 2)
         if (codes.dtype, codes.shape, scales.dtype) != (torch.uint8, shape, torch.float8_e4m3fn):
