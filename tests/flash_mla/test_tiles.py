@@ -4,6 +4,7 @@ import itertools
 from importlib import import_module
 
 import pytest
+import triton
 
 from dropin.paths import taking
 from dropin.problem import judge, make_problem, poisoned_allocations
@@ -27,6 +28,8 @@ def test_other_gpus_tiles_give_the_same_answer(mla, device, monkeypatch, fresh_p
     devices = mla._runtime.device
     if device == "cuda" and devices.describe_device(problem.arguments["q"].device).shared_memory < 160 << 10:
         pytest.skip("this GPU has too little shared memory for other GPUs' tiles")
+    if triton.knobs.runtime.override_arch and pretended.backend == "hip":
+        pytest.skip("an override holds NVIDIA's binary to the pretended card's shared memory")
     monkeypatch.setattr(devices, "describe_device", lambda _: pretended)
     with taking("portable"), poisoned_allocations():
         results = problem.call(mla)

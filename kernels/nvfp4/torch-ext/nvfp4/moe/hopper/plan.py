@@ -14,6 +14,8 @@ from . import gathering
 from .forms import Form, choose
 from .kernel import multiply_groups
 
+_DEEPEST_IN_ONE_WAVE = 4096
+
 
 def declines(call: Layer, device: Device) -> str | None:
     return fault_of_experts(call)
@@ -51,7 +53,9 @@ def _gather(plan: Plan, call: Layer, order: Order, form: Form, tokens: Operand, 
 
 
 def _programs(device: Device, form: Form, projection: Projection) -> int:
-    return device.multiprocessors * form.programs
+    """Two that share a multiprocessor run unevenly. If jobs are long, a second wave lets the GPU even that out."""
+    waves = 2 if form.is_short and projection.depth > _DEEPEST_IN_ONE_WAVE else 1
+    return waves * device.multiprocessors * form.programs
 
 
 def _multiply(
