@@ -5,6 +5,7 @@ import io
 import pickle
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -128,6 +129,19 @@ def test_a_gate_is_neither_dropped_nor_invented(nvfp4):
 def test_bad_sizes_are_refused(nvfp4, sizes, message):
     with pytest.raises(ValueError, match=message):
         nvfp4.NVFP4Experts(*sizes)
+
+
+def test_narrow_numpy_integers_do_not_wrap(nvfp4, experts, device):
+    assert nvfp4.NVFP4Experts(np.uint8(1), np.uint8(16), np.uint8(128)).up_codes.shape == (1, 256, 8)
+    held = [each.view(torch.float32) if each.dtype == torch.int32 else each for each in experts.buffers()]
+    with pytest.raises(ValueError, match=r"total_experts must .* got 255"):
+        nvfp4.experts_fp4(*routed(device), *held, first_expert=np.uint8(255), total_experts=255)
+
+
+def test_tokens_of_another_width_are_blamed(experts, device):
+    x, *routes = routed(device)
+    with pytest.raises(ValueError, match=rf"x must have shape \[T, {HIDDEN}\] .* got \[{len(x)}, 16\]"):
+        experts(x[:, :16], *routes)
 
 
 def test_weights_take_four_and_a_half_bits(nvfp4):

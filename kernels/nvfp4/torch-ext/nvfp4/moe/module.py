@@ -54,8 +54,8 @@ class NVFP4Experts(nn.Module):
         self.intermediate_size, self.gated = int(intermediate_size), checked_flag("gated", gated)
         self.activation, self.limit = activation, None if limit is None else float(limit)
         self.shard = checkpoints.checked_shard(shard, num_experts)
-        self._register_stack("up", 1 + self.gated, intermediate_size, hidden_size, device)
-        self._register_stack("down", 1, hidden_size, intermediate_size, device)
+        self._register_stack("up", 1 + self.gated, self.intermediate_size, self.hidden_size, device)
+        self._register_stack("down", 1, self.hidden_size, self.intermediate_size, device)
 
     def _register_stack(self, name: str, parts: int, rows: int, depth: int, device: torch.device | str | None) -> None:
         held, tiles = len(self.shard), scale_shape(parts * rows, depth // BLOCK, SfLayout.layout_128x4)

@@ -63,7 +63,10 @@ def _check_weights(call: Experts, name: str, shape: tuple[Any, ...], dtypes: tup
 
 def _check_projections(call: Experts) -> None:
     hidden, factors = call.x.shape[1], (torch.int32 if call.holds_bits else torch.float32,)
-    _check_weights(call, "down_codes", ("E", hidden, "I / 2"), CODE_DTYPES)
+    _check_weights(call, "down_codes", ("E", "H", "I / 2"), CODE_DTYPES)
+    if call.down_codes.shape[1] != hidden:
+        wanted = f"[T, {call.down_codes.shape[1]}] to suit down_codes {list(call.down_codes.shape)}"
+        raise ValueError(f"x must have shape {wanted}, got {list(call.x.shape)}")
     experts, inner = call.down_codes.shape[0], 2 * call.down_codes.shape[2]
     check_depth("down_codes", inner)
     _check_weights(call, "down_alpha", (experts, 1), factors)
@@ -85,7 +88,7 @@ def _check(call: Experts) -> None:
     _check_projections(call)
     check_activation(call.activation, call.limit)
     check_integer("first_expert", call.first_expert, 0)
-    end = call.first_expert + call.down_codes.shape[0]
+    end = int(call.first_expert) + call.down_codes.shape[0]
     if end > _MOST_EXPERTS:
         raise ValueError(f"first_expert must leave every id under {_MOST_EXPERTS}, got {call.first_expert}")
     if call.total_experts is not None:
@@ -107,7 +110,7 @@ def _plan(plan: Plan, call: Experts) -> Operand:
     limit = None if call.limit is None else float(call.limit)
     up = _projection(call.up_codes, call.up_scales, call.up_alpha, call.activation, limit)
     down = _projection(call.down_codes, call.down_scales, call.down_alpha)
-    total = call.total_experts or call.first_expert + call.down_codes.shape[0]
+    total = call.total_experts or int(call.first_expert) + call.down_codes.shape[0]
     tokens = with_adjacent_columns(call.x), call.topk_ids.contiguous(), call.topk_weights.contiguous()
     _PATHS.build(plan, Layer(*tokens, up, down, int(call.first_expert), int(total), out, Scratch(plan)))
     return out
