@@ -137,7 +137,9 @@ def _trace_store(call: Store) -> None:
 
 def _trace_gather(call: Gather) -> None:
     _checked_gather(call)
-    codes = call.dst_k if call.dst_k.dtype == torch.uint8 else call.dst_k.view(torch.uint8)
+    # Inductor would copy a view of another dtype that an op writes to, and cannot copy FP8 before sm_89.
+    keeps_dtype = call.dst_k.dtype == torch.uint8 or torch.compiler.is_compiling()
+    codes = call.dst_k if keeps_dtype else call.dst_k.view(torch.uint8)
     ops.gather_k_cache.default(call.kv_cache, codes, call.dst_scale, call.block_table, call.cu_seq_lens)
 
 
