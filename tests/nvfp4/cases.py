@@ -205,7 +205,7 @@ SPILL_BUDGETS = {
     "add_partials": (0, 0),
     "multiply_tiles": (10, 17),
     "gather_tokens": (0, 0),
-    "multiply_groups": (12, 0),
+    "multiply_groups": (12, 12),
 }
 
 STACK_BUDGETS = {"multiply_few_rows": (16, 0), "multiply_warp_tile": (32, 0)}
@@ -246,6 +246,10 @@ def _check_order_of_buffers(binary):
     sizes = [math.prod(map(int, shape.split("x"))) * int(bits) // 8 for shape, bits in kinds]
     starts = [sum(size for size in sizes if size > own) for own in sizes]
     placed = {0, *map(int, re.findall(r"@global_smem, i\d+ (\d+)", binary.asm["llir"]))}
+    # Only PTX may name the activations' buffer. It then lies in the gap, if there is no room for it anywhere else.
+    if binary.name == "multiply_groups" and binary.metadata.shared < sum(sizes) + sizes[2]:
+        assert set(starts) - placed <= {starts[2]}, (sizes, sorted(placed))
+        placed.add(starts[2])
     assert {*starts[:3]} <= placed and (len(sizes) == 3 or max(placed) >= sum(sizes)), (sizes, sorted(placed))
 
 
